@@ -26,7 +26,6 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/failover"
 	"github.com/geminga-mq/geminga/broker/internal/home"
-	"github.com/geminga-mq/geminga/broker/internal/isolation"
 	"github.com/geminga-mq/geminga/broker/internal/lookup"
 	"github.com/geminga-mq/geminga/broker/internal/losses"
 	"github.com/geminga-mq/geminga/broker/internal/messageid"
@@ -209,11 +208,8 @@ func (s *Server) startServices(ctx context.Context, o Options) (p registry.Optio
 
 // startFrontends starts what is built on the registry, and opens the ports.
 func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *stats.Collector) {
-	logger, budget, ownership := o.Logger, memory.Budget(o.MemoryBudget), s.topics.Ownership()
-	resolver := lookup.Start(lookup.Options{
-		Region: o.Node.Region(), Catalog: o.Catalog, Links: o.Links, Leases: p.Leases, Directory: p.Directory,
-		Schemas: p.Schemas, Topics: s.topics,
-	})
+	logger, budget := o.Logger, memory.Budget(o.MemoryBudget)
+	resolver := lookup.Start(s.topics)
 	s.below.add(resolver.Close)
 
 	maxMessageSize, keepAlive := cmp.Or(o.MaxMessageSize, 5<<20), cmp.Or(o.KeepAlive, 30*time.Second)
@@ -222,17 +218,9 @@ func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *sta
 		Secured: o.Auth != nil, Memory: o.Shares, Logger: logger,
 	})
 	s.above.add(sockets.Close) // before the topics close, so that their acks reach this node's
-	auditLog := &audit.Log{Node: o.Node}
-	moves := failover.Start(failover.Options{
-		Node: o.Node, Catalog: o.Catalog, Links: o.Links, Auth: o.Auth, Logger: logger, Second: o.moveSecond,
-		Topics: s.topics, Directory: p.Directory, Ownership: ownership, Leases: p.Leases, Schemas: p.Schemas,
-		Record: auditLog.RecordMove,
-	})
+	moves := failover.Start(failover.Options{Options: p, Topics: s.topics, Auth: o.Auth, Second: o.moveSecond})
 	s.above.add(moves.Close)
-	s.above.add(tombstones.Start(tombstones.Options{
-		Node: o.Node, Catalog: o.Catalog, Storage: o.Storage, Links: o.Links, Logger: logger, Ownership: ownership,
-		PruneChanges: func(ctx context.Context) error { return auditLog.Prune(ctx, o.Catalog) },
-	}))
+	s.above.add(tombstones.Start(s.topics))
 
 	relay := binary.RelayListener{Listener: o.Node.Listen(binary.RelayService)}
 	s.pulsar = binary.Serve(nonNilListeners(o.Pulsar, o.PulsarTLS, relay), binary.Options{
@@ -242,19 +230,15 @@ func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *sta
 		PublishBuffer: cmp.Or(o.PublishBuffer, budget.Publishing()), Memory: budget,
 	})
 	labelled := prometheus.WrapRegistererWith(prometheus.Labels{"cluster": o.Node.Region()}, o.Metrics)
-	placement := isolation.Check{Node: o.Node, Storage: o.Storage, Catalog: o.Catalog}
 	refusals := prom.Gauge("geminga_refusing_producers", "Namespaces, and topics of this node, that refuse producers because remoteAcks exceeds their peers, or because they are kept after a delete.",
 		func() int { return len(s.topics.Refusals()) })
-	for _, c := range append(s.pulsar.Collectors(), placement, refusals, status.IssuerCollector(o.Catalog), shareCollector(o.Shares), moves, p.Losses) {
+	for _, c := range append(s.pulsar.Collectors(), refusals, status.PolicyCollector(p), shareCollector(o.Shares), moves, p.Losses) {
 		labelled.MustRegister(c)
 		s.above.add(func() { labelled.Unregister(c) })
 	}
 	s.http = admin.Serve(nonNilListeners(o.HTTP, o.HTTPS), admin.Options{
-		Options: ops.Options{
-			Node: o.Node, Catalog: o.Catalog, Links: o.Links, Storage: o.Storage, Ownership: ownership, Topics: s.topics,
-			Directory: p.Directory, Lookup: resolver, Deletions: p.Deletions, Losses: p.Losses, Schemas: p.Schemas,
-		},
-		Audit: auditLog, Events: p.Events, MetadataMemory: o.Shares.Metadata, TopicMetrics: topicMetrics.Metrics, Sockets: sockets, Failover: moves,
+		Options: ops.Options{Options: p, Ownership: s.topics.Ownership(), Topics: s.topics, Lookup: resolver},
+		Audit:   &audit.Log{Node: o.Node}, Events: p.Events, MetadataMemory: o.Shares.Metadata, TopicMetrics: topicMetrics.Metrics, Sockets: sockets, Failover: moves,
 		Metrics: o.Metrics, Probes: o.Probes, Auth: o.Auth, Logger: logger, ConnLimiter: o.Limits.connLimiter("HTTP", httpFileShare, logger),
 	})
 }
@@ -312,7 +296,7 @@ func (l Limits) connLimiter(protocol string, fileShare int, logger *slog.Logger)
 // Limits, Logger and Metrics. Stop closes the listeners.
 func Proxy(o Options) (stop func()) {
 	server := admin.Serve(nonNilListeners(o.HTTP, o.HTTPS), admin.Options{
-		Options: ops.Options{Node: o.Node}, ConnLimiter: o.Limits.connLimiter("HTTP", httpFileShare, o.Logger),
+		Options: ops.Options{Options: registry.Options{Node: o.Node}}, ConnLimiter: o.Limits.connLimiter("HTTP", httpFileShare, o.Logger),
 		Metrics: cmp.Or(o.Metrics, prometheus.NewRegistry()), Probes: o.Probes, Auth: o.Auth, Logger: o.Logger,
 	})
 	return func() { server.Close(context.Background()) }

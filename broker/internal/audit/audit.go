@@ -67,7 +67,7 @@ func (r Record) deletesTenant() bool {
 type Log struct{ Node *cluster.Node }
 
 // Write records a call that has succeeded, even if ctx has ended. It fills in the time and the region.
-func (l *Log) Write(ctx context.Context, kind Kind, entry Record) (err error) {
+func (l Log) Write(ctx context.Context, kind Kind, entry Record) (err error) {
 	entry.Time, entry.Region = time.Now().UTC(), l.Node.Region()
 	for _, text := range []*string{&entry.Policy, &entry.Value} {
 		if len(*text) > maxValueBytes {
@@ -85,16 +85,13 @@ func (l *Log) Write(ctx context.Context, kind Kind, entry Record) (err error) {
 
 // RecordMove adds a stage of a move to the region's audit records. Every broker of every region that hears of it does
 // so, under the same key, so the record survives the loss of the region that was asked.
-func (l *Log) RecordMove(ctx context.Context, name names.Namespace, report policy.MoveReport) error {
-	value, err := json.Marshal(struct {
+func (l Log) RecordMove(ctx context.Context, name names.Namespace, report policy.MoveReport) error {
+	value, _ := json.Marshal(struct { // strings always encode
 		policy.Move
 		Stage  policy.MoveStage `json:"stage"`
 		Cause  string           `json:"cause"`
 		Reason string           `json:"reason,omitempty"`
 	}{report.Move, report.Stage, report.Kind(), report.Reason})
-	if err != nil {
-		return err
-	}
 	order := slices.Index([]policy.MoveStage{policy.CatchingUp, policy.HandingOver, policy.Done, policy.Cancelled}, report.Stage)
 	return l.put(ctx, Catalog, fmt.Sprintf("move%d", order), Record{
 		Time: report.Time, ChangedBy: report.By, Region: report.Region, Tenant: name.Tenant, Namespace: name.String(),
@@ -104,7 +101,7 @@ func (l *Log) RecordMove(ctx context.Context, name names.Namespace, report polic
 
 // put drops the tenant's oldest records to make room. Storing a record again with the same time and
 // suffix does nothing.
-func (l *Log) put(ctx context.Context, kind Kind, suffix string, entry Record) error {
+func (l Log) put(ctx context.Context, kind Kind, suffix string, entry Record) error {
 	// A full store still takes records, whose number is bounded. One with an alarm would only keep the caller waiting.
 	if l.Node.Store().Usage().Alarm {
 		return cluster.ErrFull
@@ -127,10 +124,10 @@ func (l *Log) put(ctx context.Context, kind Kind, suffix string, entry Record) e
 }
 
 // All returns every record, oldest first.
-func (l *Log) All(ctx context.Context) ([]Record, error) { return l.read(ctx, "") }
+func (l Log) All(ctx context.Context) ([]Record, error) { return l.read(ctx, "") }
 
 // OfTenants returns the records that the admins of some tenants may see, oldest first.
-func (l *Log) OfTenants(ctx context.Context, tenants []string) (visible []Record, _ error) {
+func (l Log) OfTenants(ctx context.Context, tenants []string) (visible []Record, _ error) {
 	for _, tenant := range tenants {
 		records, err := l.read(ctx, tenant+"/")
 		if err != nil {
@@ -149,7 +146,7 @@ func (l *Log) OfTenants(ctx context.Context, tenants []string) (visible []Record
 }
 
 // read returns the records of every kind whose keys go on with a prefix, oldest first.
-func (l *Log) read(ctx context.Context, prefix string) ([]Record, error) {
+func (l Log) read(ctx context.Context, prefix string) ([]Record, error) {
 	byKind, err := tasks.Map(kinds, func(kind Kind) ([]cluster.Record, error) { return l.Node.Store().List(ctx, string(kind)+prefix) })
 	listed := slices.Concat(byKind...)
 	records := make([]Record, len(listed))
@@ -166,31 +163,26 @@ func oldestFirst(records []Record) []Record {
 
 // Prune limits the audit records of all deleted tenants together to one tenant's allowance, by dropping
 // the oldest.
-func (l *Log) Prune(ctx context.Context, catalog *policy.Catalog) error {
-	return tasks.All(kinds, func(kind Kind) error { return l.prune(ctx, catalog, string(kind)) })
-}
-
-func (l *Log) prune(ctx context.Context, catalog *policy.Catalog, keyPrefix string) error {
-	records, err := l.Node.Store().List(ctx, keyPrefix)
-	if err == nil {
-		err = catalog.Refresh(ctx)
-	}
-	if err != nil {
-		return err
-	}
-	tenants := catalog.Tenants.Names()
-	var keys []string
-	for _, record := range records {
-		tenant, _, _ := strings.Cut(strings.TrimPrefix(record.Key, keyPrefix), "/")
-		if _, exists := slices.BinarySearch(tenants, tenant); !exists && tenant != noTenant {
-			keys = append(keys, record.Key)
-		}
-	}
-	slices.SortFunc(keys, func(a, b string) int { return strings.Compare(path.Base(a), path.Base(b)) })
-	for some := range slices.Chunk(keys[:max(len(keys)-maxRecords, 0)], pruneBatchSize) {
-		if _, err := l.Node.Store().Commit(ctx, cluster.Change{Deletes: some}); err != nil {
+func (l Log) Prune(ctx context.Context, catalog *policy.Catalog) error {
+	return tasks.All(kinds, func(kind Kind) error {
+		records, err := l.Node.Store().List(ctx, string(kind))
+		if err := cmp.Or(err, catalog.Refresh(ctx)); err != nil {
 			return err
 		}
-	}
-	return nil
+		tenants := catalog.Tenants.Names()
+		var keys []string
+		for _, record := range records {
+			tenant, _, _ := strings.Cut(strings.TrimPrefix(record.Key, string(kind)), "/")
+			if _, exists := slices.BinarySearch(tenants, tenant); !exists && tenant != noTenant {
+				keys = append(keys, record.Key)
+			}
+		}
+		slices.SortFunc(keys, func(a, b string) int { return strings.Compare(path.Base(a), path.Base(b)) })
+		for some := range slices.Chunk(keys[:max(len(keys)-maxRecords, 0)], pruneBatchSize) {
+			if _, err := l.Node.Store().Commit(ctx, cluster.Change{Deletes: some}); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
 }

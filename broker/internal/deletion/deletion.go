@@ -53,7 +53,17 @@ type Recorder struct {
 // Start applies other regions' deletes in the background, until Close.
 func Start(o Options) *Recorder {
 	r := &Recorder{Options: o, tasks: tasks.NewGroup()}
-	r.watchRemoteDeletes()
+	changed := make(chan struct{}, 1)
+	r.tasks.OnStop(r.Catalog.Watch(func(policy.Change) { tasks.Signal(changed) }))
+	tasks.Signal(changed)
+	r.tasks.OnSignal(changed, func(ctx context.Context) {
+		for _, name := range r.Catalog.Deletes.UnresolvedRemote() {
+			if err := r.ApplyRemote(ctx, name); err != nil && tasks.Sleep(ctx, retryPause) {
+				r.Logger.Warn("a delete in another region could not be applied, and will be tried again", "topic", name.String(), "error", err)
+				tasks.Signal(changed)
+			}
+		}
+	})
 	return r
 }
 
@@ -263,18 +273,15 @@ func holdsUnseen(ctx context.Context, log *storage.Log, d policy.Deletion) (bool
 		if len(entries) == 0 {
 			return false, err
 		}
-		for i := range entries {
-			if e := &entries[i]; e.Kind == storage.Message && !seenByDelete(e, d) {
+		for _, e := range entries {
+			seen := replicator.SeenRange{Passed: d.Seen[gapEndKey(e.Origin)], Mark: d.Seen[originKey(e.Origin)], Regions: d.By}
+			if e.Kind == storage.Message && !seen.Covers(&e) {
 				return true, nil
 			}
-			next = entries[i].Index + 1
+			next = e.Index + 1
 		}
 	}
 	return false, nil
-}
-
-func seenByDelete(e *storage.Entry, d policy.Deletion) bool {
-	return replicator.SeenRange{Passed: d.Seen[gapEndKey(e.Origin)], Mark: d.Seen[originKey(e.Origin)], Regions: d.By}.Covers(e)
 }
 
 // Outdated reports whether more is known of the delete than when the conflict was found, so that Check must run again.
@@ -295,21 +302,6 @@ func (r *Recorder) Report(ctx context.Context, c *Conflict, origin storage.Origi
 // A delete does not affect the regions outside the topic's replication list, but its grants and global policies have
 // reached them too. Such a region keeps those if it has a topic of the same name, and otherwise clears them. Only the
 // region itself knows which is the case.
-
-// watchRemoteDeletes applies such deletes in the background.
-func (r *Recorder) watchRemoteDeletes() {
-	changed := make(chan struct{}, 1)
-	r.tasks.OnStop(r.Catalog.Watch(func(policy.Change) { tasks.Signal(changed) }))
-	tasks.Signal(changed)
-	r.tasks.OnSignal(changed, func(ctx context.Context) {
-		for _, name := range r.Catalog.Deletes.UnresolvedRemote() {
-			if err := r.ApplyRemote(ctx, name); err != nil && tasks.Sleep(ctx, retryPause) {
-				r.Logger.Warn("a delete in another region could not be applied, and will be tried again", "topic", name.String(), "error", err)
-				tasks.Signal(changed)
-			}
-		}
-	})
-}
 
 // ApplyRemote makes that choice for one name. It also runs before a log is created, since the new log would
 // otherwise pass for a same-name topic that existed at the delete.

@@ -142,19 +142,18 @@ func (d *Directory) Exists(ctx context.Context, name names.Topic) (bool, error) 
 
 // HasLiveLog reports whether this region has a log of a topic, other than one that a delete has ended.
 func (d *Directory) HasLiveLog(ctx context.Context, name names.Topic) (bool, error) {
-	log, err := d.storage.LogMetadata(ctx, name.LogName())
-	if errors.Is(err, storage.ErrNoLog) {
-		return false, nil
-	} else if err != nil {
-		return false, errcode.Unavailable.Errorf("%v", err)
-	}
-	return !isDeletedLog(d.catalog.Deletes.Generations(name), log), nil
+	_, live, err := d.liveLog(ctx, name)
+	return live, errcode.Unavailable.Wrap(err)
 }
 
-// isDeletedLog reports whether a log belongs to a generation of its topic that has been deleted.
-func isDeletedLog(generations policy.Generations, log storage.LogMetadata) bool {
-	generation, err := policy.ParseGeneration(log.Generation)
-	return err == nil && generations.IsDeleted(generation)
+// liveLog returns nothing if a topic has no log, or only one that is kept after a delete.
+func (d *Directory) liveLog(ctx context.Context, name names.Topic) (_ storage.LogMetadata, live bool, _ error) {
+	log, err := d.storage.LogMetadata(ctx, name.LogName())
+	generation, unreadable := policy.ParseGeneration(log.Generation)
+	if errors.Is(err, storage.ErrNoLog) || err == nil && unreadable == nil && d.catalog.Deletes.Generations(name).IsDeleted(generation) {
+		return storage.LogMetadata{}, false, nil
+	}
+	return log, err == nil, err
 }
 
 // List returns a namespace's topics in this region, partitions one by one, sorted. It leaves out
@@ -231,18 +230,8 @@ func (d *Directory) Inherit(ctx context.Context, name names.Topic, log *storage.
 
 // IsTerminated reports whether this region has terminated a partitioned topic as a whole.
 func (d *Directory) IsTerminated(ctx context.Context, name names.Topic) (bool, error) {
-	first, err := d.firstPartition(ctx, name)
+	first, _, err := d.liveLog(ctx, name.WithPartition(0))
 	return first.Properties[topic.TerminatedProperty] == topic.WithAllPartitions, err
-}
-
-// firstPartition is empty if that has no log, or only one that is kept after a delete.
-func (d *Directory) firstPartition(ctx context.Context, name names.Topic) (storage.LogMetadata, error) {
-	name = name.WithPartition(0)
-	first, err := d.storage.LogMetadata(ctx, name.LogName())
-	if errors.Is(err, storage.ErrNoLog) || err == nil && isDeletedLog(d.catalog.Deletes.Generations(name), first) {
-		return storage.LogMetadata{}, nil
-	}
-	return first, err
 }
 
 // InheritedSubscriptions returns the subscriptions that a topic would be given if it were made now.
@@ -251,7 +240,7 @@ func (d *Directory) InheritedSubscriptions(ctx context.Context, name names.Topic
 	if index <= 0 || !name.Persistent {
 		return nil, nil
 	}
-	first, err := d.firstPartition(ctx, parent)
+	first, _, err := d.liveLog(ctx, parent.WithPartition(0))
 	// A subscription that is missing from a partition as old as the first was not meant for it.
 	if had, _ := strconv.Atoi(first.Properties[partitionsProperty]); err != nil || index < had {
 		return nil, err

@@ -11,9 +11,7 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-func anyFailed(checks []adminapi.Check) bool {
-	return slices.ContainsFunc(checks, func(c adminapi.Check) bool { return c.Result == adminapi.Failed })
-}
+func failed(c adminapi.Check) bool { return c.Result == adminapi.Failed }
 
 // findings are what one check has found wrong.
 type findings struct{ failures, warnings []string }
@@ -36,10 +34,7 @@ func (f *findings) toCheck(name, format string, args ...any) adminapi.Check {
 	if len(found) == 0 {
 		return adminapi.Check{Name: name, Result: adminapi.Passed, Detail: fmt.Sprintf(format, args...)}
 	}
-	found = slices.Compact(slices.Sorted(slices.Values(found)))
-	if len(found) > shown {
-		found = append(found[:shown], fmt.Sprintf("and %d more", len(found)-shown))
-	}
+	found = words.Abridged(slices.Compact(slices.Sorted(slices.Values(found))), shown, "and %d more")
 	return adminapi.Check{Name: name, Result: result, Detail: strings.Join(found, "; ")}
 }
 
@@ -90,7 +85,7 @@ func (p preflight) checkBacklog() adminapi.Check {
 			f.fail("%s is in use, and not replicated to %s", name, p.To)
 		case !t.Replicated:
 			f.warn("%s is not replicated to %s", name, p.To)
-		case t.Waiting != "" && !t.CaughtUp:
+		case t.heldUp():
 			f.fail("%s is not being copied: %s", name, t.Waiting)
 		}
 	}
@@ -170,16 +165,12 @@ func (p preflight) checkClients() adminapi.Check {
 				if c.Exclusive && there.ProducerState.Epoch > t.ProducerState.Epoch {
 					f.fail("%v of %s would be fenced: %s has had exclusive producers of its own", c, name, p.To)
 				}
-			case c.Reader && !p.hasVersion1:
-				consumers++
-				continue
-			case c.Reader:
+			case c.Reader && p.hasVersion1:
 				readers++
-				continue
 			default:
 				consumers++
 			}
-			if i := slices.IndexFunc(there.Clients, c.ConflictsWith); i >= 0 {
+			if i := slices.IndexFunc(there.Clients, c.ConflictsWith); i >= 0 && !c.Reader {
 				f.fail("%v of %s cannot attach beside %v in %s", c, name, there.Clients[i], p.To)
 			}
 		}
@@ -256,11 +247,8 @@ func (p preflight) checkReceipts() adminapi.Check {
 
 // needsRegionForReceipts reports whether a topic has too few peers for its receipts without a region.
 func needsRegionForReceipts(t topicStatus, region string) bool {
-	others := len(t.Reachable)
-	if slices.Contains(t.Reachable, region) {
-		others--
-	}
-	return others < t.RemoteAcks
+	others := slices.DeleteFunc(slices.Clone(t.Reachable), func(peer string) bool { return peer == region })
+	return len(others) < t.RemoteAcks
 }
 
 // forcedChecks only warn: the source is not asked, and the move goes ahead.

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/internal/audit"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
@@ -87,7 +88,7 @@ func (w *moveWatcher) record(ctx context.Context, name names.Namespace, report p
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
 	err := tasks.Retry(ctx, tasks.Backoff{Min: time.Second, Max: time.Second}, func() error {
-		return errcode.Unavailable.Wrap(w.Record(ctx, name, report)) // a full store may have room again
+		return errcode.Unavailable.Wrap(audit.Log{Node: w.Node}.RecordMove(ctx, name, report)) // a full store may have room again
 	})
 	if err != nil && w.running.Context().Err() == nil {
 		w.Logger.Warn("a move could not be recorded", "namespace", name.String(), "move", report.String(), "error", err)

@@ -3,17 +3,12 @@ package failover
 import (
 	"cmp"
 	"context"
-	"log/slog"
 	"maps"
 	"slices"
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/adminapi"
-	"github.com/geminga-mq/geminga/broker/internal/directory"
-	"github.com/geminga-mq/geminga/broker/internal/home"
 	"github.com/geminga-mq/geminga/broker/internal/registry"
-	"github.com/geminga-mq/geminga/broker/internal/schema"
-	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/errcode"
@@ -27,18 +22,9 @@ const stepTimeout = 25 * time.Second
 
 // Options are the parts of a node that a Service works on.
 type Options struct {
-	Node      *cluster.Node
-	Catalog   *policy.Catalog
-	Links     *geo.Links
-	Topics    *registry.Registry
-	Directory *directory.Directory
-	Ownership *cluster.Ownership
-	Leases    *home.Keeper
-	Schemas   *schema.Registry
-	Auth      *auth.Authenticator
-	Logger    *slog.Logger
-	// Record adds a stage of a move to the audit. It may be given the same one again.
-	Record func(context.Context, names.Namespace, policy.MoveReport) error
+	registry.Options
+	Topics *registry.Registry
+	Auth   *auth.Authenticator
 	// Second is the unit of the drivers' timeouts, which tests shorten. It is one second if zero.
 	Second time.Duration
 }
@@ -55,7 +41,7 @@ func Start(o Options) *Service {
 	running := tasks.NewGroup()
 	watcher := &moveWatcher{Options: &o, running: running, namespaces: map[names.Namespace]*watchedNamespace{}}
 	terminations := &terminationAnnouncer{Options: &o}
-	queries := responder{&o, terminations, new(handoverBarriers)}
+	queries := &responder{Options: &o, terminations: terminations}
 	running.OnStop(
 		geo.HandleRPC(o.Links, terminationSubject, terminations.receive), o.Links.OnUp(terminations.linkUp),
 		geo.HandleRPC(o.Links, regionSubject, queries.answerForRegion), geo.HandleRPC(o.Links, brokerSubject, queries.answerForBroker),
@@ -63,7 +49,7 @@ func Start(o Options) *Service {
 	)
 	watcher.reconcileAll()
 	running.Every(o.Second, terminations.announceAll)
-	running.Every(o.Second, queries.barriers.forgetClosed)
+	running.Every(o.Second, queries.forgetBarriers)
 	return &Service{o, watcher}
 }
 
@@ -111,7 +97,7 @@ func (s *Service) Step(ctx context.Context, namespace names.Namespace, request a
 // and returns those that have not.
 func (s *Service) AwaitRegions(ctx context.Context, n policy.Namespace) []string {
 	m := &moveStep{Options: &s.Options, namespace: n}
-	_, silent := m.queryRegions(ctx, slices.DeleteFunc(s.Catalog.Regions.Voters(), func(region string) bool { return !n.ServedIn(region) }))
+	_, silent := m.queryOtherRegions(ctx)
 	return silent
 }
 

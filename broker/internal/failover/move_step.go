@@ -83,9 +83,9 @@ func (m *moveStep) follow(ctx context.Context) error {
 		next := resumeMove(m.Options, m.namespace, state)
 		next.progress = m.progress
 		progress, err := next.outcome(ctx, next.advance(ctx, state))
+		progress.Unfinished = next.unfinished()
 		m.progress = progress
-		if progress.Stage == adminapi.Refused || next.unfinished() {
-			m.progress.Unfinished = next.unfinished()
+		if progress.Stage == adminapi.Refused || progress.Unfinished {
 			return err
 		}
 		state = m.state()
@@ -112,7 +112,7 @@ func (m *moveStep) refuse(ctx context.Context, format string, args ...any) error
 	if m.request.DryRun || !m.unfinished() {
 		return nil
 	}
-	check := m.progress.Checks[slices.IndexFunc(m.progress.Checks, func(c adminapi.Check) bool { return c.Result == adminapi.Failed })]
+	check := m.progress.Checks[slices.IndexFunc(m.progress.Checks, failed)]
 	return m.Catalog.Failovers.CancelMove(ctx, m.namespace.Name, policy.MoveCause{Automatic: true, Reason: fmt.Sprintf("check %s failed: %s", check.Name, check.Detail)})
 }
 
@@ -165,7 +165,7 @@ func (m *moveStep) begin(ctx context.Context) error {
 	}
 	m.progress.Checks = reported.checks()
 	switch {
-	case anyFailed(m.progress.Checks) && !m.request.SkipChecks:
+	case slices.ContainsFunc(m.progress.Checks, failed) && !m.request.SkipChecks:
 		return m.refuse(ctx, "Nothing was moved. Mend what failed, or use --skip-checks to move all the same.")
 	case m.request.DryRun:
 		m.setStage(adminapi.Ready, "%s can take the clients of %s. Nothing was changed.", m.To, m.From)
@@ -199,7 +199,7 @@ func (m *moveStep) gatherState(ctx context.Context) (v preflight, err error) {
 	v.regions[0], _ = m.Catalog.Regions.Get(m.From)
 	v.regions[1], _ = m.Catalog.Regions.Get(m.To)
 	// Just after a start or a cut, some topics are not being copied yet.
-	copying := func(a regionState) bool { return m.request.SkipChecks || !a.heldUp() }
+	copying := func(a regionState) bool { return m.request.SkipChecks || !a.anyTopic(topicStatus.heldUp) }
 	v.source, err = m.pollSource(ctx, regionQuery{ListSchemas: true}, copyingResumesIn*m.Second, 5*pollInterval, copying)
 	if err != nil {
 		return v, err
@@ -208,15 +208,13 @@ func (m *moveStep) gatherState(ctx context.Context) (v preflight, err error) {
 	if err != nil {
 		return v, err
 	}
-	others := slices.DeleteFunc(m.Catalog.Regions.Names(), func(region string) bool {
-		return region == m.From || region == m.To || !m.namespace.ServedIn(region) || m.Catalog.Regions.Retired(region)
-	})
-	v.others, v.silent = m.queryRegions(ctx, others)
+	v.others, v.silent = m.queryOtherRegions(ctx)
 	return v, nil
 }
 
-// queryRegions also returns the regions that did not answer, sorted.
-func (m *moveStep) queryRegions(ctx context.Context, regions []string) (answers map[string]regionState, silent []string) {
+// queryOtherRegions asks the namespace's regions other than the move's two. It also returns those that did not answer, sorted.
+func (m *moveStep) queryOtherRegions(ctx context.Context) (answers map[string]regionState, silent []string) {
+	regions := slices.DeleteFunc(m.Catalog.Regions.Voters(), func(region string) bool { return region == m.From || region == m.To || !m.namespace.ServedIn(region) })
 	ctx, cancel := context.WithTimeout(ctx, queryRetryTimeout/2)
 	defer cancel()
 	answers, failures := tasks.Gather(regions, maxConcurrency, func(region string) (regionState, error) { return m.queryRegion(ctx, region, regionQuery{}) })
@@ -240,7 +238,7 @@ func (m *moveStep) handOver(ctx context.Context) error {
 		return nil
 	}
 	// Until it learnt of the subscriptions, the target was free to trim their messages.
-	if check := v.checkHistory(); check.Result == adminapi.Failed && !m.request.SkipChecks {
+	if check := v.checkHistory(); failed(check) && !m.request.SkipChecks {
 		m.progress.Checks = []adminapi.Check{check}
 		return m.refuse(ctx, "The clients stay in %s.", m.From)
 	}
@@ -275,7 +273,7 @@ func (m *moveStep) catchUpTarget(ctx context.Context) (v preflight, err error) {
 	if err != nil {
 		return v, err
 	}
-	acked := func(a regionState) bool { return !a.hasUnackedDeliveries() || !m.handingOver() }
+	acked := func(a regionState) bool { return !a.anyTopic(topicStatus.awaitsAcks) || !m.handingOver() }
 	if _, err := m.pollSource(ctx, regionQuery{}, ackGracePeriod, pollInterval, acked); err != nil {
 		return v, err
 	}

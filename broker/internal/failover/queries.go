@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"sync"
 
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/errcode"
@@ -75,11 +76,7 @@ func stateFingerprint(f policy.Failover) string {
 	return string(text)
 }
 
-func (a regionState) topicNames() []string { return slices.Sorted(maps.Keys(a.Topics)) }
-
-func (a regionState) replicatedTopics() []string {
-	return slices.DeleteFunc(a.topicNames(), func(name string) bool { return !a.Topics[name].Replicated })
-}
+func (a regionState) replicatedTopics() []string { return slices.Sorted(maps.Keys(a.producerStates())) }
 
 func (a regionState) backlog() (entries int64) {
 	for _, t := range a.Topics {
@@ -88,12 +85,8 @@ func (a regionState) backlog() (entries int64) {
 	return entries
 }
 
-func (a regionState) hasUnackedDeliveries() bool {
-	return slices.ContainsFunc(slices.Collect(maps.Values(a.Topics)), func(t topicStatus) bool { return t.Outstanding })
-}
-
-func (a regionState) heldUp() bool {
-	return slices.ContainsFunc(slices.Collect(maps.Values(a.Topics)), func(t topicStatus) bool { return t.Waiting != "" && !t.CaughtUp })
+func (a regionState) anyTopic(is func(topicStatus) bool) bool {
+	return slices.ContainsFunc(slices.Collect(maps.Values(a.Topics)), is)
 }
 
 // describeLag says what a peer lacks, if anything.
@@ -125,6 +118,7 @@ func (a regionState) localSubscriptions() map[string][]string {
 	return local
 }
 
+// producerStates returns those of the topics that are replicated to the peer.
 func (a regionState) producerStates() map[string]producerState {
 	states := map[string]producerState{}
 	for name, t := range a.Topics {
@@ -146,8 +140,8 @@ func (a regionState) runningProducers() map[string]producerState {
 }
 
 func (a regionState) movingClients() (all []movingClient) {
-	for _, name := range a.topicNames() {
-		for _, c := range a.Topics[name].Clients {
+	for name, t := range a.Topics {
+		for _, c := range t.Clients {
 			all = append(all, movingClient{Topic: name, attachedClient: c})
 		}
 	}
@@ -158,23 +152,21 @@ func (a regionState) movingClients() (all []movingClient) {
 type responder struct {
 	*Options
 	terminations *terminationAnnouncer
-	barriers     *handoverBarriers
+	barriers     sync.Map // *topic.Topic to *handoverBarrier, for the topics whose clients a move has closed
 }
 
 // requireExpectedState returns a query's namespace, or an error if this node's failover state differs from the
 // sender's.
-func (r responder) requireExpectedState(ctx context.Context, q *regionQuery) (names.Namespace, error) {
+func (r *responder) requireExpectedState(ctx context.Context, q *regionQuery) (names.Namespace, error) {
 	namespace, err := names.ParseNamespace(q.Namespace)
-	if err := cmp.Or(err, r.Catalog.Refresh(ctx)); err != nil {
-		return namespace, err
+	err = cmp.Or(err, r.Catalog.Refresh(ctx))
+	if err == nil && stateFingerprint(r.Catalog.Failovers.Get(namespace)) != q.ExpectedState {
+		err = errors.New("it has yet to hear of the move's last step")
 	}
-	if stateFingerprint(r.Catalog.Failovers.Get(namespace)) != q.ExpectedState {
-		return namespace, errors.New("it has yet to hear of the move's last step")
-	}
-	return namespace, nil
+	return namespace, err
 }
 
-func (r responder) answerForRegion(ctx context.Context, q regionQuery) (regionState, error) {
+func (r *responder) answerForRegion(ctx context.Context, q regionQuery) (regionState, error) {
 	namespace, err := r.requireExpectedState(ctx, &q)
 	if err != nil {
 		return regionState{}, err
@@ -204,7 +196,7 @@ func (r responder) answerForRegion(ctx context.Context, q regionQuery) (regionSt
 }
 
 // topicsByOwner returns the topics of each live broker. One that has none still answers lookups, and so is asked too.
-func (r responder) topicsByOwner(ctx context.Context, namespace names.Namespace, more []string) (map[string][]string, error) {
+func (r *responder) topicsByOwner(ctx context.Context, namespace names.Namespace, more []string) (map[string][]string, error) {
 	stored, err := r.Directory.List(ctx, namespace)
 	if err != nil {
 		return nil, err
@@ -221,7 +213,7 @@ func (r responder) topicsByOwner(ctx context.Context, namespace names.Namespace,
 		byOwner[broker] = nil
 	}
 	for _, name := range slices.Compact(all) {
-		owner, _, err := r.Ownership.Locate(ctx, namespace.String(), name)
+		owner, _, err := r.Topics.Ownership().Locate(ctx, namespace.String(), name)
 		if err != nil {
 			return nil, err
 		}
@@ -230,7 +222,7 @@ func (r responder) topicsByOwner(ctx context.Context, namespace names.Namespace,
 	return byOwner, nil
 }
 
-func (r responder) answerForBroker(ctx context.Context, q regionQuery) (regionState, error) {
+func (r *responder) answerForBroker(ctx context.Context, q regionQuery) (regionState, error) {
 	namespace, err := r.requireExpectedState(ctx, &q)
 	if err != nil {
 		return regionState{}, err
@@ -248,7 +240,7 @@ func (r responder) answerForBroker(ctx context.Context, q regionQuery) (regionSt
 	return regionState{Topics: statuses}, nil
 }
 
-func (r responder) queryTopic(ctx context.Context, name string, q *regionQuery) (topicStatus, error) {
+func (r *responder) queryTopic(ctx context.Context, name string, q *regionQuery) (topicStatus, error) {
 	parsed, err := names.ParseTopic(name)
 	if err != nil {
 		return topicStatus{}, err
@@ -267,14 +259,14 @@ func (r responder) queryTopic(ctx context.Context, name string, q *regionQuery) 
 	if q.DisconnectClients && err == nil {
 		err = r.terminations.announce(ctx, announcement{t, q.Peer})
 	}
-	status := r.barriers.status(t, q.Peer, q.DisconnectClients)
+	status := r.statusOf(t, q.Peer, q.DisconnectClients)
 	if q.ListSchemas && err == nil {
 		status.Schemas, err = r.Schemas.Versions(ctx, parsed)
 	}
 	return status, err
 }
 
-func (r responder) authorizationFailures(clients []movingClient) (reasons []string) {
+func (r *responder) authorizationFailures(clients []movingClient) (reasons []string) {
 	for _, c := range clients {
 		name, _ := names.ParseTopic(c.Topic) // one that is no topic's is refused below
 		who, err := r.Auth.CheckLogin(c.Pass)

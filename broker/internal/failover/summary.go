@@ -55,8 +55,12 @@ func (s *Service) checkHome(summary *adminapi.FailoverSummary, name names.Namesp
 	case lease.CutOff && lease.Forced:
 		summary.AddProblem("%s, so namespace %s cannot fail over: %s serves it on an operator's word", lost, name, term.Home)
 	case lease.CutOff:
+		survivor := s.Node.Region()
+		if !slices.Contains(term.Regions, survivor) { // it only votes
+			survivor = "REGION"
+		}
 		summary.AddProblem("%s, so namespace %s is not served here: if the others are gone, run `geminga failover %s --from %s --to %s --force`",
-			lost, name, name, term.Home, s.survivor(term))
+			lost, name, name, term.Home, survivor)
 	case summary.HomeSilent:
 		summary.AddProblem("%s, the home of namespace %s, does not answer, and no standby has taken over", term.Home, name)
 	}
@@ -67,14 +71,6 @@ func (s *Service) checkHome(summary *adminapi.FailoverSummary, name names.Namesp
 		summary.Unprotected = true
 		summary.AddProblem("namespace %s has no standby left: set its policy autoFailover again", name)
 	}
-}
-
-// survivor names this region as the target of a forced move, unless it only votes.
-func (s *Service) survivor(term policy.Term) string {
-	if slices.Contains(term.Regions, s.Node.Region()) {
-		return s.Node.Region()
-	}
-	return "REGION"
 }
 
 var (

@@ -47,22 +47,16 @@ func (ts *terminationAnnouncer) announceAll(ctx context.Context) {
 			due[announcement{t, peer}] = true
 		}
 	}
-	ts.forget(func(a announcement) bool { return !due[a] })
-	tasks.Each(slices.Collect(maps.Keys(due)), maxConcurrency, func(a announcement) { _ = ts.announce(ctx, a) })
-}
-
-// linkUp has a peer told again, since it may have been rebuilt.
-func (ts *terminationAnnouncer) linkUp(peer string) {
-	ts.forget(func(a announcement) bool { return a.peer == peer })
-}
-
-func (ts *terminationAnnouncer) forget(which func(announcement) bool) {
 	for a := range ts.announced.Range {
-		if which(a.(announcement)) {
+		if !due[a.(announcement)] {
 			ts.announced.Delete(a)
 		}
 	}
+	tasks.Each(slices.Collect(maps.Keys(due)), maxConcurrency, func(a announcement) { _ = ts.announce(ctx, a) })
 }
+
+// linkUp has the peers told again, since one may have been rebuilt.
+func (ts *terminationAnnouncer) linkUp(string) { ts.announced.Clear() }
 
 // announce does nothing unless the topic is terminated here, and the peer can be told and has not been.
 func (ts *terminationAnnouncer) announce(ctx context.Context, a announcement) error {

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/dedup"
@@ -52,6 +51,9 @@ type topicStatus struct {
 	Schemas       []int64       `json:"schemas,omitempty"`
 	ProducerState producerState `json:"legacy,omitzero"`
 }
+
+func (t topicStatus) awaitsAcks() bool { return t.Outstanding }
+func (t topicStatus) heldUp() bool     { return t.Waiting != "" && !t.CaughtUp }
 
 // subscriptionStatus describes a durable subscription.
 type subscriptionStatus struct {
@@ -132,28 +134,23 @@ type handoverBarrier struct {
 	produced map[string]int64
 }
 
-// handoverBarriers has the barriers of the topics whose clients a move has closed.
-type handoverBarriers struct {
-	byTopic sync.Map // *topic.Topic to *handoverBarrier
-}
-
-// forgetClosed frees the barriers of the topics that have been unloaded.
-func (b *handoverBarriers) forgetClosed(context.Context) {
-	for t := range b.byTopic.Range {
+// forgetBarriers frees the barriers of the topics that have been unloaded.
+func (r *responder) forgetBarriers(context.Context) {
+	for t := range r.barriers.Range {
 		if t.(*topic.Topic).Closed() {
-			b.byTopic.Delete(t)
+			r.barriers.Delete(t)
 		}
 	}
 }
 
-// status describes a topic, and how far a peer is behind it.
-func (b *handoverBarriers) status(t *topic.Topic, peer string, disconnected bool) topicStatus {
-	r, log, replica := t.Rules(), t.Log(), t.Replica()
+// statusOf describes a topic, and how far a peer is behind it.
+func (r *responder) statusOf(t *topic.Topic, peer string, disconnected bool) topicStatus {
+	own, log, replica := t.Rules(), t.Log(), t.Replica()
 	s := topicStatus{
-		Subscriptions: map[string]subscriptionStatus{}, Replicated: slices.Contains(r.Peers, peer),
+		Subscriptions: map[string]subscriptionStatus{}, Replicated: slices.Contains(own.Peers, peer),
 		Released: byOrigin(log.Sequences.TrimmedThrough()), ProducerState: producerState{Epoch: t.Producers().Epoch(), Running: map[string]int64{}},
-		Limits:     clientLimits{r.MaxProducers, r.MaxConsumers, r.MaxConsumersPerSubscription},
-		RemoteAcks: r.RemoteAcks, Terminated: t.Terminated(),
+		Limits:     clientLimits{own.MaxProducers, own.MaxConsumers, own.MaxConsumersPerSubscription},
+		RemoteAcks: own.RemoteAcks, Terminated: t.Terminated(),
 	}
 	_, s.Compacted = log.Compactor.Info()
 	if err := t.Producers().CheckAllowed(); err != nil {
@@ -163,7 +160,7 @@ func (b *handoverBarriers) status(t *topic.Topic, peer string, disconnected bool
 		s.Clients = append(s.Clients, attachedClient{Producer: p.Name, Exclusive: p.Access != topic.Shared, Pass: p.Client.Pass})
 	}
 	writing := t.Producers().Writing()
-	if r.Deduplicate {
+	if own.Deduplicate {
 		for _, producer := range s.Clients {
 			s.ProducerState.Running[producer.Producer] = log.Producers.LastSequenceID(producer.Producer)
 		}
@@ -203,19 +200,22 @@ func (b *handoverBarriers) status(t *topic.Topic, peer string, disconnected bool
 	}
 	if disconnected {
 		s.ProducerState.Produced = log.Producers.LastSequenceIDs()
-		s.ProducerState.Highest = highestProduced(log)
+		// A move waits for this. What it has opened stays known for the next call.
+		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+		defer cancel()
+		s.ProducerState.Highest = log.Producers.HighestSequenceIDs(ctx)
 		s.ProducerState.Published = log.Duplicates.PublishTimes()
 	}
 	// Every hand-over begins with a query that disconnects nobody, so none finds the barrier of an earlier one.
 	if !disconnected || writing {
-		b.byTopic.Delete(t)
+		r.barriers.Delete(t)
 		s.CaughtUp = s.Replicated && !disconnected && replica.CaughtUp(peer) && replica.AcksCaughtUp(peer)
 		return s
 	}
-	stored, exists := b.byTopic.Load(t)
+	stored, exists := r.barriers.Load(t)
 	if !exists {
 		stored = &handoverBarrier{produced: maps.Clone(s.ProducerState.Produced), Barrier: replica.NewBarrier()}
-		b.byTopic.Store(t, stored)
+		r.barriers.Store(t, stored)
 	}
 	barrier := stored.(*handoverBarrier)
 	// A producer that has gone on since runs in another region, and the peer may lack the messages that its id stands for.
@@ -225,13 +225,6 @@ func (b *handoverBarriers) status(t *topic.Topic, peer string, disconnected bool
 	})
 	s.CaughtUp = s.Replicated && !s.Unconfirmed && barrier.ReachedBy(peer)
 	return s
-}
-
-// highestProduced is quick, since a move waits for it. What it has opened stays known for the next call.
-func highestProduced(log *storage.Log) map[string]int64 {
-	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
-	defer cancel()
-	return log.Producers.HighestSequenceIDs(ctx)
 }
 
 func byOrigin(marks storage.Marks) map[string]uint64 {

@@ -189,10 +189,10 @@ func (k *Keeper) readCatalog(ctx context.Context) {
 }
 
 func (k *Keeper) view(ctx context.Context) (view *lease.View, err error) {
-	view = &lease.View{Terms: map[string]lease.Term{}, Regions: k.Catalog.Regions.Voters()}
+	view = &lease.View{Terms: map[string]policy.Term{}, Regions: k.Catalog.Regions.Voters()}
 	for name, t := range k.Catalog.Terms.All() {
 		k.startup.expected.Delete(name.String())
-		view.Terms[name.String()] = lease.Term{Number: t.Number, Home: t.Home, Forced: t.Forced, Regions: t.Regions, After: t.After, Voters: t.Voters}
+		view.Terms[name.String()] = t
 	}
 	if len(view.Terms) > 0 {
 		// After the terms, so that a broker which is missing here has never read earlier ones.

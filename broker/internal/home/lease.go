@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/lease"
+	"github.com/geminga-mq/geminga/policy"
 )
 
 var processStart = time.Now()
@@ -79,7 +80,7 @@ func (t *leaseTable) update(leases iter.Seq2[string, lease.Time]) (begun, ended 
 }
 
 // dropAllBut lets go of the namespaces that no longer have the policy, whose receipts need no lease.
-func (t *leaseTable) dropAllBut(terms map[string]lease.Term) (dropped bool) {
+func (t *leaseTable) dropAllBut(terms map[string]policy.Term) (dropped bool) {
 	for name, l := range t.latest {
 		if _, needed := terms[name]; !needed {
 			l.extend(math.MaxInt64)

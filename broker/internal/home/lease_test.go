@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/lease"
+	"github.com/geminga-mq/geminga/policy"
 )
 
 func TestALeaseThatHasRunOutStaysOver(t *testing.T) {
@@ -39,7 +40,7 @@ func TestALeaseThatIsLostIsReplacedAndOneThatIsNotNeededNeverEnds(t *testing.T) 
 	if !a.Over() || b.Over() || table.latest["a"].Over() {
 		t.Fatal("a lost lease goes on, or one that was held throughout has ended")
 	}
-	table.dropAllBut(map[string]lease.Term{"a": {}})
+	table.dropAllBut(map[string]policy.Term{"a": {}})
 	update(0, 0, "a")
 	if b.Over() || table.latest["b"] != nil {
 		t.Error("a namespace that no longer has the policy is still held to a lease")

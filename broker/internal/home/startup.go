@@ -81,13 +81,6 @@ func (c *startupCheck) askRegion(ctx context.Context, region string) {
 	}
 }
 
-// expects waits until the other regions have been asked, and reports whether one has the policy for a namespace.
-func (c *startupCheck) expects(ctx context.Context, name names.Namespace) bool {
-	tasks.Await(ctx, c.asked)
-	_, expected := c.expected.Load(name.String())
-	return expected
-}
-
 // AwaitPolicy returns once this region's catalog can be believed about whether a namespace has the policy. It takes
 // time only just after a start.
 func (k *Keeper) AwaitPolicy(ctx context.Context, name names.Namespace) {
@@ -97,8 +90,9 @@ func (k *Keeper) AwaitPolicy(ctx context.Context, name names.Namespace) {
 	if !lacksPolicy() || len(k.Catalog.Namespaces.OtherServingRegions(name)) == 0 {
 		return
 	}
-	for k.startup.expects(ctx, name) && lacksPolicy() {
-		if !tasks.Sleep(ctx, pollPause) {
+	tasks.Await(ctx, k.startup.asked)
+	for {
+		if _, expected := k.startup.expected.Load(name.String()); !expected || !lacksPolicy() || !tasks.Sleep(ctx, pollPause) {
 			return
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/fuzztest"
+	"github.com/geminga-mq/geminga/policy"
 )
 
 // Whatever one region sends, it makes no majority for a broker that is alone, and does not stop it.
@@ -19,7 +20,7 @@ func FuzzMessage(f *testing.F) {
 			return
 		}
 		m := New(Address{"a", "a0"}, 1, 0)
-		m.Read(0, 0, &View{Terms: map[string]Term{ns: {Number: 1, Home: "a", After: after}}, Regions: []string{"a", "b", "c"}})
+		m.Read(0, 0, &View{Terms: map[string]policy.Term{ns: {Number: 1, Home: "a", After: after}}, Regions: []string{"a", "b", "c"}})
 		m.Tick(0)
 		m.Receive(1, Address{"b", "b0"}, message)
 		for name := range m.Leases(2) {

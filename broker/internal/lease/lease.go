@@ -25,6 +25,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/stored"
+	"github.com/geminga-mq/geminga/policy"
 )
 
 const (
@@ -58,27 +59,9 @@ const never = Time(-1 << 60)
 // Address names a broker. With no Node, it is any broker of the region.
 type Address struct{ Region, Node string }
 
-// Term is what a region's catalog says of one namespace.
-type Term struct {
-	// Number rises with each change of home.
-	Number int
-	Home   string
-	// Forced says that an operator has vouched for the home, and no majority has yet.
-	Forced bool
-	// Regions may be the home, each after the one before it, and the first after the last.
-	Regions []string
-	// After is how long the home may be silent.
-	After time.Duration
-	// Voters are the deployment's regions as they last all agreed on them, sorted. While
-	// they differ from the present ones, a majority is one of both lists.
-	Voters []string
-}
-
-func (t Term) lease() time.Duration { return min(t.After, MaxLease) }
-
 // View is the outcome of a linearizable read of a region's metadata.
 type View struct {
-	Terms map[string]Term // by namespace
+	Terms map[string]policy.Term // by namespace
 	// Regions are those that have not been retired, sorted.
 	Regions []string
 	// Brokers are all of this region, dead or alive.
@@ -125,8 +108,8 @@ func majorityOf(regions []string, agrees func(region string) bool) bool {
 	return count >= max(2, len(regions)/2+1)
 }
 
-// majority is majorityOf for the voters of one namespace.
-func (m *Machine) majority(t Term, agrees func(region string) bool) bool {
+// majority is majorityOf for the voters of one namespace. While they differ from the present regions, it takes one of both lists.
+func (m *Machine) majority(t policy.Term, agrees func(region string) bool) bool {
 	oneList := len(t.Voters) == 0 || slices.Equal(t.Voters, m.view.Regions) || m.disabledRule == needBothMajorities
 	return majorityOf(m.view.Regions, agrees) && (oneList || majorityOf(t.Voters, agrees))
 }

@@ -4,6 +4,8 @@ import (
 	"maps"
 	"slices"
 	"time"
+
+	"github.com/geminga-mq/geminga/policy"
 )
 
 // Machine is one broker's part in the protocol: it votes for its region, and asks for votes for itself.
@@ -37,7 +39,7 @@ type Machine struct {
 
 // namespaceState is a term, and what this broker knows about it.
 type namespaceState struct {
-	Term
+	policy.Term
 	// termSince is when this broker first saw the term as it is, and homeSince when it first saw its home.
 	termSince, homeSince Time
 	// changingSince is the time before which the region may have voted for another home.
@@ -45,6 +47,8 @@ type namespaceState struct {
 	// votes says until when each region's holds, if this one is the home.
 	votes map[string]Time
 }
+
+func (n *namespaceState) lease() time.Duration { return min(n.After, MaxLease) }
 
 // New returns the machine of a broker that has just started. Boot must differ from that of each earlier start.
 func New(self Address, boot uint64, now Time) *Machine {
@@ -89,7 +93,7 @@ func (m *Machine) setView(now Time, view View) {
 		}
 		n.Term, homes = term, append(homes, name, term.Home)
 		if term.Home == m.self.Region {
-			own = append(own, Claim{Namespace: name, Term: term.Number, Lease: term.lease()})
+			own = append(own, Claim{Namespace: name, Term: term.Number, Lease: n.lease()})
 		}
 	}
 	m.claims = newClaims(own)
@@ -162,11 +166,7 @@ func (m *Machine) Status(now Time, name string) (Status, bool) {
 	}
 	reaches := func(region string) bool { return m.reaches(now, region) }
 	s := Status{Home: n.Home, Forced: n.Forced, Voters: m.view.Regions, Majority: m.majority(n.Term, reaches)}
-	for _, region := range m.view.Regions {
-		if reaches(region) {
-			s.Reachable = append(s.Reachable, region)
-		}
-	}
+	s.Reachable = slices.DeleteFunc(slices.Clone(s.Voters), func(region string) bool { return !reaches(region) })
 	s.CutOff = !s.Majority && now-n.homeSince > reachFor
 	heard := m.region(n.Home).answered
 	for from, reply := range m.replies {

@@ -8,6 +8,8 @@ import (
 	"math/rand/v2"
 	"slices"
 	"time"
+
+	"github.com/geminga-mq/geminga/policy"
 )
 
 // The world runs the real machines. It models their clocks, the network, and each region's catalog, which is
@@ -30,11 +32,11 @@ type entry struct {
 	policyStamp, votersStamp int
 }
 
-func (e entry) term() Term {
+func (e entry) term() policy.Term {
 	if len(e.regions) == 0 {
-		return Term{}
+		return policy.Term{}
 	}
-	t := Term{Home: e.regions[0], Regions: e.regions, After: e.after, Voters: e.voters}
+	t := policy.Term{Home: e.regions[0], Regions: e.regions, After: e.after, Voters: e.voters}
 	for _, region := range e.regions {
 		if e.terms[region] > t.Number {
 			t.Number, t.Home = e.terms[region], region
@@ -254,7 +256,7 @@ func (w *world) read(b *broker) {
 	began := w.clock(b)
 	b.reading = true
 	w.on(b, w.upTo(10*time.Millisecond), func() {
-		view := &View{Terms: map[string]Term{}, Regions: b.site.catalog.voters()}
+		view := &View{Terms: map[string]policy.Term{}, Regions: b.site.catalog.voters()}
 		for name, e := range b.site.catalog.entries {
 			if t := e.term(); t.Home != "" {
 				view.Terms[name] = t

@@ -14,9 +14,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/geminga-mq/geminga/broker/internal/directory"
 	"github.com/geminga-mq/geminga/broker/internal/events"
-	"github.com/geminga-mq/geminga/broker/internal/home"
 	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/broker/internal/rules"
 	"github.com/geminga-mq/geminga/broker/internal/schema"
@@ -24,30 +22,21 @@ import (
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
-	"github.com/geminga-mq/geminga/policy"
 )
-
-// Options are the parts of a node that a Resolver works on.
-type Options struct {
-	Region    string
-	Catalog   *policy.Catalog
-	Links     *geo.Links
-	Leases    *home.Keeper
-	Directory *directory.Directory
-	Schemas   *schema.Registry
-	Topics    *registry.Registry
-}
 
 // Resolver answers clients' lookups, and those that other regions pass on.
 type Resolver struct {
-	Options
+	registry.Options
+	topics   *registry.Registry
+	region   string
 	handlers *tasks.Group
 }
 
 // Start answers other regions until Close.
-func Start(o Options) *Resolver {
-	r := &Resolver{Options: o, handlers: tasks.NewGroup()}
-	r.handlers.OnStop(geo.HandleRPC(o.Links, pinnedSubject, r.answerPinned), geo.HandleRPC(o.Links, unservedSubject, r.answerUnserved))
+func Start(topics *registry.Registry) *Resolver {
+	r := &Resolver{Options: topics.Options, topics: topics, region: topics.Node.Region(), handlers: tasks.NewGroup()}
+	r.handlers.OnStop(geo.HandleRPC(r.Links, pinnedSubject, r.answerPinned),
+		geo.HandleRPC(r.Links, topicsSubject, r.answerTopics), geo.HandleRPC(r.Links, schemaSubject, r.answerSchema))
 	return r
 }
 
@@ -89,7 +78,7 @@ func (r *Resolver) Resolve(ctx context.Context, q Request) (Endpoint, error) {
 	if !q.Redirected && q.Stale != nil && q.Stale() {
 		return Endpoint{}, ErrStale
 	}
-	owner, _, err := r.Topics.Locate(ctx, q.Topic)
+	owner, _, err := r.topics.Locate(ctx, q.Topic)
 	return Endpoint{Name: owner.Name, Pulsar: owner.Pulsar, PulsarTLS: owner.PulsarTLS, HTTP: owner.HTTP, HTTPS: owner.HTTPS}, err
 }
 
@@ -109,7 +98,7 @@ func (r *Resolver) RedirectRegion(ctx context.Context, name names.Topic, redirec
 	r.Leases.AwaitPolicy(ctx, name.Namespace)
 	if r.Catalog.Failovers.Get(name.Namespace).Term.Home != "" && !events.IsTopic(name) {
 		home := r.awaitHome(ctx, name.Namespace, redirected)
-		return r.addressesOf(home), home != r.Region
+		return r.addressesOf(home), home != r.region
 	}
 	region, moved = r.PinnedElsewhere(name.Namespace)
 	if moved || events.IsTopic(name) {
@@ -117,7 +106,7 @@ func (r *Resolver) RedirectRegion(ctx context.Context, name names.Topic, redirec
 	}
 	ctx, cancel := context.WithTimeout(ctx, moveWaitTimeout)
 	defer cancel()
-	here, f := r.Region, r.Catalog.Failovers.Get(name.Namespace)
+	here, f := r.region, r.Catalog.Failovers.Get(name.Namespace)
 	for !redirected && f.RedirectPending(here) && tasks.Sleep(ctx, lookupPollInterval) {
 		f = r.Catalog.Failovers.Get(name.Namespace)
 	}
@@ -138,7 +127,7 @@ func (r *Resolver) RedirectRegion(ctx context.Context, name names.Topic, redirec
 func (r *Resolver) awaitHome(ctx context.Context, namespace names.Namespace, redirected bool) string {
 	ctx, cancel := context.WithTimeout(ctx, homeWaitTimeout)
 	defer cancel()
-	for here, came := r.Region, time.Now(); ; {
+	for here, came := r.region, time.Now(); ; {
 		f := r.Catalog.Failovers.Get(namespace)
 		status, _ := r.Leases.Status(namespace)
 		switch home := f.Home(here); {
@@ -189,7 +178,7 @@ func (r *Resolver) FailoverEpoch(ctx context.Context, namespace names.Namespace)
 			return 0, err
 		}
 	}
-	return r.Catalog.Failovers.Get(namespace).Epochs[r.Region], nil
+	return r.Catalog.Failovers.Get(namespace).Epochs[r.region], nil
 }
 
 // A namespace with a region in its name is served there alone, and other regions send its clients on. A client asks
@@ -210,7 +199,7 @@ type pinnedResponse struct {
 
 // PinnedElsewhere returns one address of each kind in the region that a namespace is pinned to, if that is not this one.
 func (r *Resolver) PinnedElsewhere(name names.Namespace) (region Endpoint, elsewhere bool) {
-	if name.Region == "" || name.Region == r.Region {
+	if name.Region == "" || name.Region == r.region {
 		return region, false
 	}
 	if namespace, _ := r.Catalog.Namespaces.Get(name); !namespace.ServedIn(name.Region) {
@@ -219,11 +208,12 @@ func (r *Resolver) PinnedElsewhere(name names.Namespace) (region Endpoint, elsew
 	return r.addressesOf(name.Region), true
 }
 
-func (r *Resolver) askPinnedRegion(ctx context.Context, name names.Topic, mayCreate bool) (pinnedResponse, error) {
-	region := r.RegionToAsk(ctx, name.Namespace).Name
-	answer, err := geo.Call[pinnedResponse](ctx, r.Links, geo.Address{Region: region}, pinnedSubject, pinnedRequest{name.String(), mayCreate})
+// passOn puts a question about a topic or a namespace, which what names, to a region that serves it.
+func passOn[A any](ctx context.Context, r *Resolver, namespace names.Namespace, what, subject string, question any) (A, error) {
+	region := r.RegionToAsk(ctx, namespace).Name
+	answer, err := geo.Call[A](ctx, r.Links, geo.Address{Region: region}, subject, question)
 	if err != nil {
-		return answer, errcode.Unavailable.Errorf("asking region %s, which serves topic %s: %v", region, name, err)
+		return answer, errcode.Unavailable.Errorf("asking region %s, which serves %s: %v", region, what, err)
 	}
 	return answer, nil
 }
@@ -234,7 +224,7 @@ func (r *Resolver) answerPinned(ctx context.Context, q pinnedRequest) (answer pi
 		return answer, err
 	}
 	if r.servedElsewhere(name.Namespace) {
-		return answer, rules.ErrNotServed(name.Namespace, r.Region)
+		return answer, rules.ErrNotServed(name.Namespace, r.region)
 	}
 	answer.Partitions, err = r.Partitions(ctx, name, q.MayCreate)
 	if err == nil {
@@ -246,9 +236,9 @@ func (r *Resolver) answerPinned(ctx context.Context, q pinnedRequest) (answer pi
 // Partitions returns how many a topic has, for a client that is about to use it, in a region that serves it.
 func (r *Resolver) Partitions(ctx context.Context, name names.Topic, mayCreate bool) (int, error) {
 	if !r.servedElsewhere(name.Namespace) {
-		return r.Topics.PartitionsForClient(ctx, name, mayCreate)
+		return r.topics.PartitionsForClient(ctx, name, mayCreate)
 	}
-	answer, err := r.askPinnedRegion(ctx, name, mayCreate)
+	answer, err := passOn[pinnedResponse](ctx, r, name.Namespace, "topic "+name.String(), pinnedSubject, pinnedRequest{name.String(), mayCreate})
 	return answer.Partitions, err
 }
 
@@ -257,25 +247,18 @@ func (r *Resolver) Exists(ctx context.Context, name names.Topic) (bool, error) {
 	if !r.servedElsewhere(name.Namespace) {
 		return r.Directory.Exists(ctx, name)
 	}
-	answer, err := r.askPinnedRegion(ctx, name, false)
+	answer, err := passOn[pinnedResponse](ctx, r, name.Namespace, "topic "+name.String(), pinnedSubject, pinnedRequest{name.String(), false})
 	return answer.Exists, err
 }
 
 // A witness region only votes on a namespace's home, and holds none of its topics. Clients that list all regions still
 // ask it for schemas and lists of topics, and those responses cannot redirect. So it passes the requests on.
 
-const unservedSubject = "unserved-namespace"
+const topicsSubject, schemaSubject = "namespace-topics", "topic-schema"
 
-// unservedRequest asks for a namespace's topics, or if it names a topic for a version of its schema.
-type unservedRequest struct {
-	Namespace string `json:"namespace,omitempty"`
-	Topic     string `json:"topic,omitempty"`
-	Version   *int64 `json:"version,omitempty"`
-}
-
-type unservedResponse struct {
-	Topics []string        `json:"topics,omitempty"`
-	Schema *schema.Version `json:"schema,omitempty"`
+type schemaRequest struct {
+	Topic   string `json:"topic"`
+	Version *int64 `json:"version,omitempty"`
 }
 
 // servedElsewhere reports whether other regions answer clients' questions about a namespace for this one.
@@ -299,22 +282,13 @@ func (r *Resolver) RegionToAsk(ctx context.Context, namespace names.Namespace) E
 	return r.addressesOf(home)
 }
 
-func (r *Resolver) askServingRegion(ctx context.Context, namespace names.Namespace, q unservedRequest) (unservedResponse, error) {
-	region := r.RegionToAsk(ctx, namespace).Name
-	answer, err := geo.Call[unservedResponse](ctx, r.Links, geo.Address{Region: region}, unservedSubject, q)
-	if err != nil {
-		return answer, errcode.Unavailable.Errorf("asking region %s, which serves namespace %s: %v", region, namespace, err)
-	}
-	return answer, nil
-}
-
 // List returns a namespace's topics, from a region that serves it.
 func (r *Resolver) List(ctx context.Context, namespace names.Namespace) (topics []names.Topic, err error) {
 	if !r.Catalog.Terms.IsWitnessFor(namespace) {
 		return r.Directory.List(ctx, namespace)
 	}
-	answer, err := r.askServingRegion(ctx, namespace, unservedRequest{Namespace: namespace.String()})
-	for _, text := range answer.Topics {
+	answer, err := passOn[[]string](ctx, r, namespace, "namespace "+namespace.String(), topicsSubject, namespace)
+	for _, text := range answer {
 		if name, err := names.ParseTopic(text); err == nil {
 			topics = append(topics, name)
 		}
@@ -327,11 +301,11 @@ func (r *Resolver) Schema(ctx context.Context, name names.Topic, version *int64)
 	if !r.Catalog.Terms.IsWitnessFor(name.Namespace) {
 		return r.ownSchema(ctx, name, version)
 	}
-	answer, err := r.askServingRegion(ctx, name.Namespace, unservedRequest{Topic: name.String(), Version: version})
-	if err != nil || answer.Schema == nil {
+	answer, err := passOn[*schema.Version](ctx, r, name.Namespace, "namespace "+name.Namespace.String(), schemaSubject, schemaRequest{name.String(), version})
+	if err != nil || answer == nil {
 		return schema.Version{}, cmp.Or(err, schema.ErrNotFound)
 	}
-	return *answer.Schema, nil
+	return *answer, nil
 }
 
 func (r *Resolver) ownSchema(ctx context.Context, name names.Topic, version *int64) (schema.Version, error) {
@@ -341,25 +315,23 @@ func (r *Resolver) ownSchema(ctx context.Context, name names.Topic, version *int
 	return r.Schemas.Get(ctx, name, *version)
 }
 
-func (r *Resolver) answerUnserved(ctx context.Context, q unservedRequest) (answer unservedResponse, err error) {
-	if q.Topic != "" {
-		name, err := names.ParseTopic(q.Topic)
-		if err != nil {
-			return answer, err
-		}
-		found, err := r.ownSchema(ctx, name, q.Version)
-		if errors.Is(err, schema.ErrNotFound) {
-			return answer, nil
-		}
-		return unservedResponse{Schema: &found}, err
-	}
-	namespace, err := names.ParseNamespace(q.Namespace)
+// answerSchema gives nil for a version that does not exist.
+func (r *Resolver) answerSchema(ctx context.Context, q schemaRequest) (*schema.Version, error) {
+	name, err := names.ParseTopic(q.Topic)
 	if err != nil {
-		return answer, err
+		return nil, err
 	}
+	found, err := r.ownSchema(ctx, name, q.Version)
+	if errors.Is(err, schema.ErrNotFound) {
+		return nil, nil
+	}
+	return &found, err
+}
+
+func (r *Resolver) answerTopics(ctx context.Context, namespace names.Namespace) (all []string, err error) {
 	topics, err := r.Directory.List(ctx, namespace)
 	for _, name := range topics {
-		answer.Topics = append(answer.Topics, name.String())
+		all = append(all, name.String())
 	}
-	return answer, err
+	return all, err
 }

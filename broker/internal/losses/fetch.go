@@ -66,15 +66,11 @@ func (s *Service) answer(ctx context.Context, q lostEntries) (a heldEntries, err
 		return a, nil
 	}
 	t, owner, err := s.topics.LoadForRegion(ctx, q.Topic)
-	if t == nil {
+	if t == nil || t.Log().Generation() != q.Generation {
 		return heldEntries{Owner: owner}, err
 	}
-	if t.Log().Generation() != q.Generation {
-		return a, nil
-	}
-	held, err := t.Replica().ReadForRestore(ctx, q.Region, storage.Origin{
-		Region: q.OriginRegion, Incarnation: q.OriginIncarnation,
-	}, q.First, q.Last)
+	origin := storage.Origin{Region: q.OriginRegion, Incarnation: q.OriginIncarnation}
+	held, err := t.Replica().ReadForRestore(ctx, q.Region, origin, q.First, q.Last)
 	for _, e := range held {
 		var seen []seenMark
 		for origin, mark := range e.Seen {
@@ -198,9 +194,9 @@ func (q questions) Regions() []string {
 	if q.topic.Namespace.Region != "" {
 		return nil
 	}
-	return slices.DeleteFunc(q.Catalog.Regions.Names(), func(name string) bool {
+	return slices.DeleteFunc(q.Catalog.Regions.Voters(), func(name string) bool {
 		region, _ := q.Catalog.Regions.Get(name)
-		return name == q.Region || q.Catalog.Regions.Retired(name) || (len(region.Geo) == 0 && !q.Links.Up(name))
+		return name == q.Region || len(region.Geo) == 0 && !q.Links.Up(name)
 	})
 }
 

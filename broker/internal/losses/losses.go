@@ -185,8 +185,7 @@ func (s *Service) BlocksLoading(name names.Topic) bool {
 func (s *Service) restore(ctx context.Context, l adminapi.LostLedger, t *topic.Topic) (unreachable []string, err error) {
 	if l.IsSchema() {
 		name := l.Owner()
-		peers := slices.DeleteFunc(slices.Clone(s.Catalog.Namespaces.OtherServingRegions(name.Namespace)), s.Catalog.Regions.Retired)
-		return s.Schemas.Restore(ctx, name, l.Ledger, peers)
+		return s.Schemas.Restore(ctx, name, l.Ledger, s.Catalog.Namespaces.OtherServingRegions(name.Namespace))
 	}
 	if t == nil {
 		return nil, nil

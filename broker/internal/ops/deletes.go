@@ -40,18 +40,16 @@ func (o *Deletes) Topic(ctx context.Context, caller adminrpc.Caller, name names.
 		return nil, err
 	}
 	peers, err := o.Deletions.Peers(ctx, name, force)
+	// A topic that this region kept after another deleted it can be removed without asking the peers.
+	ask := false
+	if err == nil && !force {
+		ask, err = o.Directory.HasLiveLog(ctx, name)
+	}
+	if ask {
+		err = o.checkPeers(ctx, caller, peers, name, errcode.Busy)
+	}
 	if err != nil {
 		return nil, err
-	}
-	if !force {
-		// A topic that this region kept after another deleted it can be removed without asking the peers.
-		living, err := o.Directory.HasLiveLog(ctx, name)
-		if living {
-			err = o.checkPeers(ctx, caller, peers, name, errcode.Busy)
-		}
-		if err != nil {
-			return nil, err
-		}
 	}
 	if err := o.removeLogs(ctx, caller, []names.Topic{name}, force); err != nil {
 		return nil, err
@@ -186,10 +184,7 @@ func (o *Deletes) purgeNamespace(ctx context.Context, caller adminrpc.Caller, na
 
 func (o *Deletes) removeAllLogs(ctx context.Context, caller adminrpc.Caller, namespace names.Namespace) (count int, err error) {
 	topics, err := o.Directory.List(ctx, namespace)
-	if err != nil {
-		return 0, err
-	}
-	return len(topics), o.removeLogs(ctx, caller, topics, true)
+	return len(topics), cmp.Or(err, o.removeLogs(ctx, caller, topics, true))
 }
 
 // removeNamespaceState removes the events and the bundles of a namespace that has been deleted.
@@ -203,20 +198,6 @@ func (o *Deletes) removeNamespaceState(ctx context.Context, caller adminrpc.Call
 		return err
 	}
 	return o.Ownership.DeleteBundles(ctx, name.String())
-}
-
-// clearPreviousGeneration prepares for creating a namespace that another region deleted. If topics remain here, they
-// hold messages which that region had not seen, so it refuses: they must be neither inherited nor dropped unasked.
-func (o *Deletes) clearPreviousGeneration(ctx context.Context, caller adminrpc.Caller, name names.Namespace) error {
-	left, err := o.Directory.List(ctx, name)
-	if err != nil {
-		return err
-	}
-	if len(left) > 0 {
-		return errcode.Conflict.Errorf("region %s still holds topics of a deleted namespace %s, such as %s: "+
-			"to drop them, delete it here with --force (force=true) first; to read them, create it through another region", o.Links.Self().Region, name, left[0])
-	}
-	return o.removeNamespaceState(ctx, caller, name)
 }
 
 // Before a delete without force, the other affected regions are asked whether they still use the topic or namespace. A
@@ -290,9 +271,6 @@ func (o *Deletes) reasonToKeep(ctx context.Context, check deleteCheck) (string, 
 
 func (o *Deletes) reasonToKeepNamespace(ctx context.Context, namespace names.Namespace) (string, error) {
 	topics, err := o.Directory.List(ctx, namespace)
-	if err != nil {
-		return "", err
-	}
 	for _, name := range topics {
 		if living, err := o.Directory.HasLiveLog(ctx, name); err != nil {
 			return "", err
@@ -300,7 +278,7 @@ func (o *Deletes) reasonToKeepNamespace(ctx context.Context, namespace names.Nam
 			return fmt.Sprintf("namespace %s still has topics, such as %s: delete them there first", namespace, name), nil
 		}
 	}
-	return "", nil
+	return "", err
 }
 
 const (

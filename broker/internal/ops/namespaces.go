@@ -19,10 +19,19 @@ type Namespaces struct {
 	deletes *Deletes
 }
 
-// Create first clears what is left of an earlier namespace of the same name.
+// Create first clears what is left of an earlier namespace of the same name, which another region deleted. If topics
+// remain here, they hold messages which that region had not seen, so it refuses: they must be neither inherited nor dropped unasked.
 func (o *Namespaces) Create(ctx context.Context, caller adminrpc.Caller, n policy.Namespace) error {
 	if _, exists := o.Catalog.Namespaces.Get(n.Name); !exists {
-		if err := o.deletes.clearPreviousGeneration(ctx, caller, n.Name); err != nil {
+		left, err := o.Directory.List(ctx, n.Name)
+		if len(left) > 0 {
+			return errcode.Conflict.Errorf("region %s still holds topics of a deleted namespace %s, such as %s: "+
+				"to drop them, delete it here with --force (force=true) first; to read them, create it through another region", o.Node.Region(), n.Name, left[0])
+		}
+		if err == nil {
+			err = o.deletes.removeNamespaceState(ctx, caller, n.Name)
+		}
+		if err != nil {
 			return err
 		}
 	}

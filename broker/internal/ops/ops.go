@@ -19,34 +19,21 @@ import (
 	"sync/atomic"
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
-	"github.com/geminga-mq/geminga/broker/internal/deletion"
-	"github.com/geminga-mq/geminga/broker/internal/directory"
 	"github.com/geminga-mq/geminga/broker/internal/lookup"
-	"github.com/geminga-mq/geminga/broker/internal/losses"
 	"github.com/geminga-mq/geminga/broker/internal/registry"
-	"github.com/geminga-mq/geminga/broker/internal/schema"
 	"github.com/geminga-mq/geminga/cluster"
-	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
-	"github.com/geminga-mq/geminga/storage"
 )
 
 // Options are the parts of a broker that operations work on.
 type Options struct {
-	Node      *cluster.Node
+	registry.Options
 	Ownership *cluster.Ownership
-	Catalog   *policy.Catalog
-	Links     *geo.Links
-	Storage   *storage.Service
 	Topics    *registry.Registry
-	Directory *directory.Directory
 	Lookup    *lookup.Resolver
-	Deletions *deletion.Recorder
-	Losses    *losses.Service
-	Schemas   *schema.Registry
 	RPC       *adminrpc.Client
 }
 

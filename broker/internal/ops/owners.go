@@ -13,6 +13,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
 // Patterns of the admin API's paths.
@@ -96,7 +97,7 @@ func (c ownerCall) withBody(body any) ownerCall {
 
 // on returns the method and the URI of the call for a topic.
 func (c ownerCall) on(name names.Topic) string {
-	return strings.Replace(c.route, TopicPath, "/admin/v2/"+name.Domain()+"/"+name.Namespace.Path()+"/"+names.Escape(name.Local), 1)
+	return strings.Replace(c.route, TopicPath, "/admin/v2/"+name.Path(), 1)
 }
 
 // atOwner calls here if this node owns the topic, and otherwise forwards the call to the owner. If the topic moves
@@ -147,4 +148,9 @@ func withTopic[T any](ctx context.Context, o *Options, caller adminrpc.Caller, n
 func changeAtOwner(ctx context.Context, o *Options, caller adminrpc.Caller, name names.Topic, c ownerCall, work func(*topic.Topic) error) error {
 	_, err := withTopic(ctx, o, caller, name, c, func(t *topic.Topic) (struct{}, error) { return struct{}{}, work(t) })
 	return err
+}
+
+// withEachLog is withTopic for each of a topic's logs, whose results it returns in order.
+func withEachLog[T any](ctx context.Context, o *Options, caller adminrpc.Caller, t Topic, c ownerCall, work func(*topic.Topic) (T, error)) ([]T, error) {
+	return tasks.Map(t.Logs(), func(name names.Topic) (T, error) { return withTopic(ctx, o, caller, name, c, work) })
 }

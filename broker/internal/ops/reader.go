@@ -69,9 +69,7 @@ func (r *Reader) InternalStats(ctx context.Context, caller adminrpc.Caller, name
 
 // Subscriptions lists those of any partition, in order.
 func (r *Reader) Subscriptions(ctx context.Context, caller adminrpc.Caller, t Topic) ([]string, error) {
-	lists, err := tasks.Map(t.Logs(), func(name names.Topic) ([]string, error) {
-		return withTopic(ctx, r.Options, caller, name, call(SubscriptionsRoute), func(t *topic.Topic) ([]string, error) { return t.Subscriptions().Names(), nil })
-	})
+	lists, err := withEachLog(ctx, r.Options, caller, t, call(SubscriptionsRoute), func(t *topic.Topic) ([]string, error) { return t.Subscriptions().Names(), nil })
 	return slices.Compact(slices.Sorted(slices.Values(slices.Concat(lists...)))), err
 }
 
@@ -95,10 +93,8 @@ func (r *Reader) Replicated(ctx context.Context, caller adminrpc.Caller, s Subsc
 
 // Compaction returns the status of the partition that is furthest from success.
 func (r *Reader) Compaction(ctx context.Context, caller adminrpc.Caller, t Topic) (compaction.Status, error) {
-	all, err := tasks.Map(t.Logs(), func(name names.Topic) (compaction.Status, error) {
-		return withTopic(ctx, r.Options, caller, name, call(CompactionRoute), func(t *topic.Topic) (compaction.Status, error) {
-			return t.Compaction().Status(), nil
-		})
+	all, err := withEachLog(ctx, r.Options, caller, t, call(CompactionRoute), func(t *topic.Topic) (compaction.Status, error) {
+		return t.Compaction().Status(), nil
 	})
 	order := []string{compaction.Running, compaction.Failed, compaction.NotRun, compaction.Succeeded}
 	return slices.MinFunc(all, func(a, b compaction.Status) int {

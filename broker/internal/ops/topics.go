@@ -123,9 +123,7 @@ func (o *Topics) Unload(ctx context.Context, caller adminrpc.Caller, t Topic) er
 // says that the call is for a whole partitioned topic, or is a part of one that is.
 func (o *Topics) Terminate(ctx context.Context, caller adminrpc.Caller, t Topic, allPartitions bool) ([]topic.MessageID, error) {
 	c := call(TerminateRoute).withQuery("allPartitions=%t", allPartitions)
-	return tasks.Map(t.Logs(), func(name names.Topic) (topic.MessageID, error) {
-		return withTopic(ctx, o.Options, caller, name, c, func(t *topic.Topic) (topic.MessageID, error) { return t.Terminate(ctx, allPartitions) })
-	})
+	return withEachLog(ctx, o.Options, caller, t, c, func(t *topic.Topic) (topic.MessageID, error) { return t.Terminate(ctx, allPartitions) })
 }
 
 func (o *Topics) Truncate(ctx context.Context, caller adminrpc.Caller, t Topic) error {

@@ -95,7 +95,7 @@ func Compile(s Settings) *Rules {
 	r := &Rules{
 		Served: s.Served, System: s.System, PoliciesLost: s.PoliciesLost, ReadOnly: s.ReadOnly, Failover: s.Failover, Peers: s.Peers,
 		LocalReplicationList: s.Local.TopicReplication, GlobalReplicationList: s.Global.TopicReplication,
-		Placement: placement(p, s.Isolation),
+		Placement: Placement(p, s.Isolation),
 		// Taking a namespace away from a region deletes nothing there.
 		Retention: storage.Retention{Time: -1, Size: -1},
 	}
@@ -161,7 +161,8 @@ func (r *Rules) Equal(other *Rules) bool {
 	return a.Failover.Lease == b.Failover.Lease && reflect.DeepEqual(a, b)
 }
 
-func placement(p policy.Policies, isolation policy.Isolation) storage.Placement {
+// Placement says where a topic's ledgers may go.
+func Placement(p policy.Policies, isolation policy.Isolation) storage.Placement {
 	return storage.Placement{AckQuorum: valueOf(p.Persistence).AckQuorum, Bookies: isolation.Bookies, Policy: isolation.Policy}
 }
 
@@ -347,7 +348,7 @@ func (r *Resolver) Schema(name names.Topic, own events.TopicPolicies) schema.Rul
 	p := s.Policies
 	return schema.Rules{
 		Strategy: p.Strategy(), AutoUpdate: valueOf(p.AutoUpdateSchema), Required: valueOf(p.SchemaRequired),
-		Peers: slices.Clone(s.Peers), Placement: placement(p, s.Isolation),
+		Peers: slices.Clone(s.Peers), Placement: Placement(p, s.Isolation),
 	}
 }
 

@@ -91,11 +91,9 @@ type Collector struct {
 	peers         family[Replication]
 	acks          family[AckSync]
 
-	mu   sync.Mutex // one scrape at a time
-	last struct {
-		sums    map[series]float64
-		tallies map[topicCounter]float64
-	}
+	mu          sync.Mutex // one scrape at a time
+	lastSums    map[series]float64
+	lastTallies map[topicCounter]float64
 }
 
 // NewCollector returns a region's collector, which calls loaded at each scrape.
@@ -152,7 +150,7 @@ func (c *Collector) scrape() map[*description][]seriesValue {
 	for series, sum := range s.sums {
 		s.add(series.desc, &series.labelValues, sum)
 	}
-	c.last.sums, c.last.tallies = s.sums, s.tallies
+	c.lastSums, c.lastTallies = s.sums, s.tallies
 	return s.samples
 }
 
@@ -211,11 +209,11 @@ func (s *scrape) fold(own series, value float64, merge func(a, b float64) float6
 	case own.desc.kind == prometheus.CounterValue:
 		// A plain sum would fall when a topic leaves, and Prometheus would count all the rest as new.
 		if !begun {
-			sum = s.last.sums[whole]
+			sum = s.lastSums[whole]
 		}
 		t := topicCounter{own, s.loadedAt}
 		s.tallies[t] = value
-		if before, seen := s.last.tallies[t]; seen && value >= before {
+		if before, seen := s.lastTallies[t]; seen && value >= before {
 			value -= before
 		} else if persistent {
 			value = 0 // it was counted where the topic was before

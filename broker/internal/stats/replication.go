@@ -54,8 +54,8 @@ func acksOf(status replicator.AckStatus, missing storage.MissingBacklog, now tim
 func peerStats(peer topic.Peer) Replication {
 	r := Replication{
 		Connected: peer.Connected, ReplicationBacklog: peer.Backlog, ReplicationDelayInSeconds: -1, // Pulsar's field cannot be null
-		MsgRateIn: peer.In.MessageRate, MsgThroughputIn: peer.In.ByteRate, MsgInCount: peer.In.Messages, BytesInCount: peer.In.Bytes,
-		MsgRateOut: peer.Out.MessageRate, MsgThroughputOut: peer.Out.ByteRate, MsgOutCount: peer.Out.Messages, BytesOutCount: peer.Out.Bytes,
+		Rates:      adminapi.Rates{MsgRateIn: peer.In.MessageRate, MsgThroughputIn: peer.In.ByteRate, MsgRateOut: peer.Out.MessageRate, MsgThroughputOut: peer.Out.ByteRate},
+		MsgInCount: peer.In.Messages, BytesInCount: peer.In.Bytes, MsgOutCount: peer.Out.Messages, BytesOutCount: peer.Out.Bytes,
 		Lag: adminapi.Lag{RelayBacklog: peer.RelayBacklog, Relaying: peer.Relaying, Skipped: peer.Skipped, Waiting: peer.Waiting, Missing: peer.Missing},
 	}
 	r.AcksAgeMillis = new(int64)

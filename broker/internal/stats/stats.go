@@ -22,10 +22,7 @@ import (
 // per second, counters run from when the topic was loaded, timestamps are in
 // milliseconds, and backlogs count entries.
 type Topic struct {
-	MsgRateIn            float64                 `json:"msgRateIn"`
-	MsgThroughputIn      float64                 `json:"msgThroughputIn"`
-	MsgRateOut           float64                 `json:"msgRateOut"`
-	MsgThroughputOut     float64                 `json:"msgThroughputOut"`
+	adminapi.Rates
 	MsgInCounter         int64                   `json:"msgInCounter"`
 	BytesInCounter       int64                   `json:"bytesInCounter"`
 	MsgOutCounter        int64                   `json:"msgOutCounter"`
@@ -146,17 +143,14 @@ type DrainingHash struct {
 
 // Replication describes the exchange with one other region.
 type Replication struct {
-	Connected                 bool    `json:"connected"`
-	ReplicationBacklog        int64   `json:"replicationBacklog"`
-	ReplicationDelayInSeconds int64   `json:"replicationDelayInSeconds"`
-	MsgRateIn                 float64 `json:"msgRateIn"`
-	MsgThroughputIn           float64 `json:"msgThroughputIn"`
-	MsgRateOut                float64 `json:"msgRateOut"`
-	MsgThroughputOut          float64 `json:"msgThroughputOut"`
-	MsgInCount                int64   `json:"msgInCount"`
-	BytesInCount              int64   `json:"bytesInCount"`
-	MsgOutCount               int64   `json:"msgOutCount"`
-	BytesOutCount             int64   `json:"bytesOutCount"`
+	Connected                 bool  `json:"connected"`
+	ReplicationBacklog        int64 `json:"replicationBacklog"`
+	ReplicationDelayInSeconds int64 `json:"replicationDelayInSeconds"`
+	adminapi.Rates
+	MsgInCount    int64 `json:"msgInCount"`
+	BytesInCount  int64 `json:"bytesInCount"`
+	MsgOutCount   int64 `json:"msgOutCount"`
+	BytesOutCount int64 `json:"bytesOutCount"`
 	adminapi.Lag
 }
 
@@ -166,8 +160,8 @@ func Of(t *topic.Topic) Topic {
 	now, log := time.Now(), t.Log()
 	in, out := t.Traffic(now)
 	stats := Topic{
-		MsgRateIn: in.MessageRate, MsgThroughputIn: in.ByteRate, MsgInCounter: in.Messages, BytesInCounter: in.Bytes,
-		MsgRateOut: out.MessageRate, MsgThroughputOut: out.ByteRate, MsgOutCounter: out.Messages, BytesOutCounter: out.Bytes,
+		Rates:        adminapi.Rates{MsgRateIn: in.MessageRate, MsgThroughputIn: in.ByteRate, MsgRateOut: out.MessageRate, MsgThroughputOut: out.ByteRate},
+		MsgInCounter: in.Messages, BytesInCounter: in.Bytes, MsgOutCounter: out.Messages, BytesOutCounter: out.Bytes,
 		StorageSize: log.Stats().Size, LastPublishTimestamp: in.LastMillis, CreationTimestamp: log.Created(),
 		DeduplicationStatus: "Disabled", Evictions: log.Trimmer.Evictions(), MemoryBytes: t.Footprint().Bytes(),
 		Publishers: []Publisher{}, Subscriptions: map[string]Subscription{},
@@ -220,7 +214,12 @@ func subscriptionStats(log *storage.Log, of *topic.Subscription, ackSync map[str
 		TotalMsgEvicted: sub.Evicted.Messages, TotalMsgDropped: cursor.Missed(), BlockedSubscriptionOnUnackedMsgs: sub.Blocked,
 		AckStateBytes: acks.Bytes, BlockedOnAckState: acks.Paused, RefusedAcks: acks.Refused,
 		AckSync: ackSync, IsReplicated: ackSync != nil, Replicated: ackSync != nil,
-		Properties: orEmpty(of.Properties()), KeySharedMode: keySharedMode(sub), AllowOutOfOrderDelivery: sub.Keys.OutOfOrder,
+		Properties: orEmpty(of.Properties()), AllowOutOfOrderDelivery: sub.Keys.OutOfOrder,
+	}
+	if sub.Mode == dispatch.KeyShared && sub.Keys.Sticky {
+		stats.KeySharedMode = "STICKY"
+	} else if sub.Mode == dispatch.KeyShared {
+		stats.KeySharedMode = "AUTO_SPLIT"
 	}
 	for i, c := range sub.Consumers {
 		stats.Consumers[i] = Consumer{
@@ -271,16 +270,6 @@ func keyStats(c dispatch.ConsumerStats) Keys {
 		stats.DrainingHashesUnackedMessages += c.Draining[slot]
 	}
 	return stats
-}
-
-func keySharedMode(state dispatch.Stats) string {
-	switch {
-	case state.Mode != dispatch.KeyShared:
-		return ""
-	case state.Keys.Sticky:
-		return "STICKY"
-	}
-	return "AUTO_SPLIT"
 }
 
 func ratio(a, b float64) float64 {

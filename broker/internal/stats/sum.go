@@ -2,7 +2,6 @@ package stats
 
 import (
 	"github.com/geminga-mq/geminga/broker/adminapi"
-	"github.com/geminga-mq/geminga/broker/internal/compaction"
 )
 
 // Sum describes partitions as one topic. A client is listed once for each partition that it uses.
@@ -14,10 +13,7 @@ func Sum(all []Topic) Topic {
 		Exposure:      adminapi.Exposure{OnlyHere: adminapi.NothingUnsent()},
 	}
 	for _, s := range all {
-		sum.MsgRateIn += s.MsgRateIn
-		sum.MsgThroughputIn += s.MsgThroughputIn
-		sum.MsgRateOut += s.MsgRateOut
-		sum.MsgThroughputOut += s.MsgThroughputOut
+		sum.Rates = sum.Rates.Plus(s.Rates)
 		sum.MsgInCounter += s.MsgInCounter
 		sum.BytesInCounter += s.BytesInCounter
 		sum.MsgOutCounter += s.MsgOutCounter
@@ -32,10 +28,13 @@ func Sum(all []Topic) Topic {
 			sum.CreationTimestamp = s.CreationTimestamp
 		}
 		sum.DeduplicationStatus = s.DeduplicationStatus
-		sum.Compaction = addCompaction(sum.Compaction, s.Compaction)
+		sum.Compaction.Removed += s.Compaction.Removed
+		sum.Compaction.Duration = max(sum.Compaction.Duration, s.Compaction.Duration)
+		sum.Compaction.Succeeded = max(sum.Compaction.Succeeded, s.Compaction.Succeeded)
+		sum.Compaction.Failed = max(sum.Compaction.Failed, s.Compaction.Failed)
 		sum.Publishers = append(sum.Publishers, s.Publishers...)
 		addByKey(sum.Subscriptions, s.Subscriptions, addSubscription)
-		sum.Exposure = sum.Plus(s.Exposure)
+		sum.Exposure = sum.Exposure.Plus(s.Exposure)
 		addByKey(sum.Replication, s.Replication, addReplication)
 	}
 	sum.AverageMsgSize = ratio(sum.MsgThroughputIn, sum.MsgRateIn)
@@ -90,24 +89,14 @@ func addReplication(sum, s Replication) Replication {
 	sum.Connected = sum.Connected && s.Connected
 	sum.ReplicationBacklog += s.ReplicationBacklog
 	sum.ReplicationDelayInSeconds = max(sum.ReplicationDelayInSeconds, s.ReplicationDelayInSeconds)
-	sum.MsgRateIn += s.MsgRateIn
-	sum.MsgThroughputIn += s.MsgThroughputIn
-	sum.MsgRateOut += s.MsgRateOut
-	sum.MsgThroughputOut += s.MsgThroughputOut
+	sum.Rates = sum.Rates.Plus(s.Rates)
 	sum.MsgInCount += s.MsgInCount
 	sum.BytesInCount += s.BytesInCount
 	sum.MsgOutCount += s.MsgOutCount
 	sum.BytesOutCount += s.BytesOutCount
-	sum.Lag = sum.Plus(s.Lag)
+	sum.Lag = sum.Lag.Plus(s.Lag)
 	if sum.OldestAgeMillis == nil {
 		sum.ReplicationDelayInSeconds = -1
 	}
 	return sum
-}
-
-func addCompaction(sum, s compaction.Stats) compaction.Stats {
-	return compaction.Stats{
-		Removed: sum.Removed + s.Removed, Duration: max(sum.Duration, s.Duration),
-		Succeeded: max(sum.Succeeded, s.Succeeded), Failed: max(sum.Failed, s.Failed),
-	}
 }

@@ -9,17 +9,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-
 	"github.com/geminga-mq/geminga/broker/adminapi"
-	"github.com/geminga-mq/geminga/broker/internal/isolation"
-	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/names"
-	"github.com/geminga-mq/geminga/internal/prom"
 	"github.com/geminga-mq/geminga/internal/tasks"
-	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/internal/words"
-	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -28,6 +21,11 @@ const maxProblemsPerKind, maxLosses = 10, 20
 
 func (s *Report) addProblem(format string, args ...any) {
 	s.Problems = append(s.Problems, fmt.Sprintf(format, args...))
+}
+
+// addProblems adds the first few of a kind, and counts the others in the format rest.
+func (s *Report) addProblems(problems []string, rest string) {
+	s.Problems = append(s.Problems, words.Abridged(problems, maxProblemsPerKind, rest)...)
 }
 
 // evaluate adds the problems that the collected figures show, and sets Healthy.
@@ -42,7 +40,12 @@ func (s *Report) evaluate(maxLag time.Duration) {
 	for _, r := range s.Regions {
 		switch {
 		case r.State == "local":
-			s.checkLocalRegion(r)
+			if r.Retired {
+				s.addProblem("%s has been retired: the other regions take nothing from it", r.Name)
+			}
+			if r.BacklogPartial {
+				s.addProblem("some topics are between owners, and are not counted")
+			}
 		case !r.Retired:
 			s.checkPeer(r, maxLag)
 			if r.State == "up" {
@@ -77,15 +80,6 @@ func (s *Report) checkLedgerCopies() {
 	}
 }
 
-func (s *Report) checkLocalRegion(r adminapi.Region) {
-	if r.Retired {
-		s.addProblem("%s has been retired: the other regions take nothing from it", r.Name)
-	}
-	if r.BacklogPartial {
-		s.addProblem("some topics are between owners, and are not counted")
-	}
-}
-
 func (s *Report) checkPeer(r adminapi.Region, maxLag time.Duration) {
 	switch {
 	case r.State != "up":
@@ -113,14 +107,6 @@ func ageExceeds(millis *int64, limit time.Duration) bool {
 	return millis != nil && time.Duration(*millis)*time.Millisecond > limit
 }
 
-// checkMetadataMembers reports a region that has fewer copies of its metadata than it is meant to.
-func (s *Report) checkMetadataMembers(members cluster.MetadataMembers) {
-	for _, name := range members.Awaited {
-		s.addProblem("node %s is to keep the region's metadata and has not joined, so only %s can be relied on for that; start every new node",
-			name, strings.Join(members.Voters, ", "))
-	}
-}
-
 // checkMoves lists where the clients of moved namespaces are, and reports those that no region serves.
 func (s *Report) checkMoves(summaries []adminapi.FailoverSummary) {
 	s.Failovers = append([]adminapi.FailoverSummary{}, summaries...)
@@ -128,40 +114,7 @@ func (s *Report) checkMoves(summaries []adminapi.FailoverSummary) {
 	for _, summary := range summaries {
 		problems = append(problems, summary.Problems...)
 	}
-	s.Problems = append(s.Problems, words.Abridged(problems, maxProblemsPerKind, "problems with the failover of namespaces: %d more")...)
-}
-
-// addUpgradeNotice adds no problem: a region may stay unfinalized for as long as it wants a way back.
-func (s *Report) addUpgradeNotice(regionVersion int) {
-	if regionVersion < version.Newest {
-		s.Notices = append(s.Notices, fmt.Sprintf(
-			"the upgrade of %s is not finalized, so what needs version %d is still off: see `geminga upgrade status`", s.Region, version.Newest))
-	}
-}
-
-// checkPolicies reports the policies that shut clients out.
-func (s *Report) checkPolicies(check isolation.Check) {
-	var shortfalls []string
-	for _, shortfall := range check.Shortfalls() {
-		shortfalls = append(shortfalls, shortfall.Problem)
-	}
-	s.Problems = append(s.Problems, words.Abridged(shortfalls, maxProblemsPerKind, "namespaces that lack a broker or bookies: %d more")...)
-	s.Problems = append(s.Problems, words.Abridged(unusableIssuers(check.Catalog), maxProblemsPerKind, "tenants whose tokens are refused: %d more")...)
-}
-
-func unusableIssuers(catalog *policy.Catalog) (problems []string) {
-	for _, name := range catalog.Tenants.Names() {
-		if t, _ := catalog.Tenants.Get(name); t.Issuer != nil && t.Issuer.LacksAudience() {
-			problems = append(problems, fmt.Sprintf("the tokens of tenant %s are refused: set its issuer again, with an audience beside jwksUrl", name))
-		}
-	}
-	return problems
-}
-
-// IssuerCollector counts the tenants whose tokens are refused because their issuer lacks an audience.
-func IssuerCollector(catalog *policy.Catalog) prometheus.Collector {
-	return prom.Gauge("geminga_tenant_issuers_without_audience", "Tenants whose issuer has a jwksUrl and no audience, so that its tokens are refused.",
-		func() int { return len(unusableIssuers(catalog)) })
+	s.addProblems(problems, "problems with the failover of namespaces: %d more")
 }
 
 // brokerProblems looks twice if it finds any. Policies and deletes arrive in steps, and a topic may refuse producers

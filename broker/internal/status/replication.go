@@ -117,8 +117,7 @@ func (r *Reporter) LocalTotals() Totals {
 		peers, exposure, _ := stats.ReplicationOf(t, time.Now())
 		all.add(r.Node.Region(), adminapi.ReplicationTotals{Topics: 1, Lag: adminapi.NoLag(), Exposure: &exposure})
 		for region, peer := range peers {
-			rates := adminapi.Rates{MsgRateIn: peer.MsgRateIn, MsgThroughputIn: peer.MsgThroughputIn, MsgRateOut: peer.MsgRateOut, MsgThroughputOut: peer.MsgThroughputOut}
-			all.add(region, adminapi.ReplicationTotals{Topics: 1, TopicsWaiting: min(len(peer.Waiting), 1), Backlog: peer.ReplicationBacklog, Rates: rates, Lag: peer.Lag})
+			all.add(region, adminapi.ReplicationTotals{Topics: 1, TopicsWaiting: min(len(peer.Waiting), 1), Backlog: peer.ReplicationBacklog, Rates: peer.Rates, Lag: peer.Lag})
 		}
 	}
 	return all

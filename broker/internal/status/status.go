@@ -10,17 +10,19 @@ package status
 
 import (
 	"context"
+	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/failover"
-	"github.com/geminga-mq/geminga/broker/internal/isolation"
 	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -82,10 +84,19 @@ func (r *Reporter) Status(ctx context.Context, caller adminrpc.Caller, maxLag ti
 	if err := r.Node.Store().Full(); err != nil {
 		s.addProblem("new topics and admin writes are refused: %v", err)
 	}
-	s.addUpgradeNotice(r.Node.RegionVersion())
-	s.checkPolicies(isolation.Check{Node: r.Node, Storage: r.Storage, Catalog: r.Catalog})
+	if r.Node.RegionVersion() < version.Newest { // no problem: a region may stay so for as long as it wants a way back
+		s.Notices = append(s.Notices, fmt.Sprintf(
+			"the upgrade of %s is not finalized, so what needs version %d is still off: see `geminga upgrade status`", s.Region, version.Newest))
+	}
+	lacking, _ := lackingNodes(r.Topics.Options)
+	s.addProblems(lacking, "namespaces that lack a broker or bookies: %d more")
+	s.addProblems(unusableIssuers(r.Catalog), "tenants whose tokens are refused: %d more")
 	s.checkMoves(r.Failover.Summaries())
-	s.checkMetadataMembers(r.Node.MetadataMembers())
+	members := r.Node.MetadataMembers()
+	for _, name := range members.Awaited {
+		s.addProblem("node %s is to keep the region's metadata and has not joined, so only %s can be relied on for that; start every new node",
+			name, strings.Join(members.Voters, ", "))
+	}
 	s.evaluate(maxLag)
 	return s.Status
 }

@@ -6,20 +6,21 @@
 package tombstones
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"log/slog"
 	"slices"
 	"sync/atomic"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/internal/audit"
+	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/policy"
-	"github.com/geminga-mq/geminga/storage"
 )
 
 const (
@@ -29,42 +30,35 @@ const (
 	interval, maxInterval = 3 * time.Second, 5 * time.Minute
 	roundTimeout          = time.Minute
 	maxPerRequest         = 2000
+	// reviewInterval is how often leftovers are looked for anyway: a namespace may come and go between two rounds.
+	reviewInterval = 10 * time.Minute
 )
-
-// Options are what a collector is built on. It closes none of them.
-type Options struct {
-	Node      *cluster.Node
-	Catalog   *policy.Catalog
-	Storage   *storage.Service
-	Links     *geo.Links
-	Logger    *slog.Logger
-	Ownership *cluster.Ownership
-	// PruneChanges bounds the record of admin calls on tenants that have been deleted.
-	PruneChanges func(context.Context) error
-}
 
 // collector archives a region's tombstones if its node is the first broker by name, and answers other regions' in any
 // case. Two that work at once only repeat each other.
 type collector struct {
-	Options
+	registry.Options
+	ownership *cluster.Ownership
 	// changed says that the catalog has changed or a link has come up since the last round.
 	changed atomic.Bool
 
 	// Only the rounds use these. due is zero while nothing is left over.
-	cleaner leftoverCleaner
-	due     time.Time
-	pauses  tasks.Backoff
+	due    time.Time
+	pauses tasks.Backoff
+	// known has the tenants and namespaces as they were at the last review that left nothing, which was at reviewed.
+	known    []string
+	reviewed time.Time
 }
 
 // Start runs a collector until stop is called.
-func Start(o Options) (stop func()) {
-	c := &collector{Options: o, cleaner: leftoverCleaner{Options: o}, pauses: tasks.Backoff{Min: interval, Max: maxInterval}}
+func Start(topics *registry.Registry) (stop func()) {
+	c := &collector{Options: topics.Options, ownership: topics.Ownership(), pauses: tasks.Backoff{Min: interval, Max: maxInterval}}
 	c.changed.Store(true)
 	running := tasks.NewGroup()
 	running.OnStop(
-		geo.HandleRPC(o.Links, subject, c.needed),
-		o.Catalog.Watch(func(policy.Change) { c.changed.Store(true) }),
-		o.Links.OnUp(func(string) { c.changed.Store(true) }),
+		geo.HandleRPC(c.Links, subject, c.needed),
+		c.Catalog.Watch(func(policy.Change) { c.changed.Store(true) }),
+		c.Links.OnUp(func(string) { c.changed.Store(true) }),
 	)
 	running.Every(interval, c.tick)
 	return running.Stop
@@ -74,14 +68,14 @@ func (c *collector) tick(ctx context.Context) {
 	if !c.Node.IsFirstBroker() {
 		return
 	}
-	if c.changed.Swap(false) || c.cleaner.overdue() {
+	if c.changed.Swap(false) || time.Since(c.reviewed) > reviewInterval {
 		c.pauses.Reset()
 	} else if c.due.IsZero() || time.Now().Before(c.due) {
 		return
 	}
 	round, cancel := context.WithTimeout(ctx, roundTimeout)
 	defer cancel()
-	left, err := c.cleaner.remove(round)
+	left, err := c.removeLeftovers(round)
 	if c.Node.RegionVersion() >= version.V2 {
 		needed, archiving := c.collect(round)
 		left, err = left || needed, errors.Join(err, archiving, c.Catalog.Tombstones.RemoveArchived(round))
@@ -97,7 +91,7 @@ func (c *collector) tick(ctx context.Context) {
 
 // collect archives the tombstones that no region needs, and reports whether any are left.
 func (c *collector) collect(ctx context.Context) (left bool, err error) {
-	others := slices.DeleteFunc(c.Catalog.Regions.Names(), func(region string) bool { return region == c.Node.Region() || c.Catalog.Regions.Retired(region) })
+	others := slices.DeleteFunc(c.Catalog.Regions.Voters(), func(region string) bool { return region == c.Node.Region() })
 	// A region that is cut off has yet to hear, and one of version 1 would never understand the archive.
 	if slices.ContainsFunc(others, func(region string) bool { return c.Links.Version(region) < version.V2 }) {
 		return false, nil
@@ -169,26 +163,13 @@ func (c *collector) noteEndedLogs(ctx context.Context, prefix string, inUse map[
 	return err
 }
 
-// reviewInterval is how often leftovers are looked for anyway: a namespace may come and go between two rounds.
-const reviewInterval = 10 * time.Minute
-
-// leftoverCleaner removes what a region has outside its catalog of the tenants and namespaces that have been deleted,
-// wherever that was done. This needs no word from other regions.
-type leftoverCleaner struct {
-	Options
-	// known has the tenants and namespaces as they were at the last review that left nothing, which was at reviewed.
-	known    []string
-	reviewed time.Time
-}
-
-func (l *leftoverCleaner) overdue() bool { return time.Since(l.reviewed) > reviewInterval }
-
-// remove reports whether any are left for later.
-func (l *leftoverCleaner) remove(ctx context.Context) (left bool, err error) {
+// removeLeftovers removes what a region has outside its catalog of the tenants and namespaces that have been deleted,
+// wherever that was done. This needs no word from other regions. It reports whether any are left for later.
+func (c *collector) removeLeftovers(ctx context.Context) (left bool, err error) {
 	var present []string
-	for _, tenant := range l.Catalog.Tenants.Names() {
+	for _, tenant := range c.Catalog.Tenants.Names() {
 		present = append(present, tenant)
-		for _, namespace := range l.Catalog.Namespaces.Names(tenant) {
+		for _, namespace := range c.Catalog.Namespaces.Names(tenant) {
 			present = append(present, namespace.String())
 		}
 	}
@@ -197,39 +178,36 @@ func (l *leftoverCleaner) remove(ctx context.Context) (left bool, err error) {
 		_, found := slices.BinarySearch(present, name)
 		return !found
 	}
-	if l.overdue() || slices.ContainsFunc(l.known, gone) {
-		err = l.PruneChanges(ctx)
+	if time.Since(c.reviewed) > reviewInterval || slices.ContainsFunc(c.known, gone) {
+		err = audit.Log{Node: c.Node}.Prune(ctx, c.Catalog)
 		if err == nil {
-			left, err = l.forgetBundles(ctx)
+			left, err = c.forgetBundles(ctx)
 		}
-		l.reviewed = time.Now()
+		c.reviewed = time.Now()
 		if left || err != nil {
-			l.known = []string{""} // which is gone at the next round too
+			c.known = []string{""} // which is gone at the next round too
 			return true, err
 		}
 	}
-	l.known = present
+	c.known = present
 	return false, nil
 }
 
 // forgetBundles deletes the bundles of deleted namespaces. It spares one that still has logs, since only a bundle's
 // owner can delete or serve those.
-func (l *leftoverCleaner) forgetBundles(ctx context.Context) (left bool, err error) {
-	namespaces, err := l.Ownership.Namespaces(ctx)
-	if err == nil {
-		err = l.Catalog.Refresh(ctx)
-	}
-	if err != nil {
+func (c *collector) forgetBundles(ctx context.Context) (left bool, err error) {
+	namespaces, err := c.ownership.Namespaces(ctx)
+	if err := cmp.Or(err, c.Catalog.Refresh(ctx)); err != nil {
 		return true, err
 	}
 	for _, text := range namespaces {
 		namespace, malformed := names.ParseNamespace(text)
-		if _, exists := l.Catalog.Namespaces.Get(namespace); exists || malformed != nil {
+		if _, exists := c.Catalog.Namespaces.Get(namespace); exists || malformed != nil {
 			continue
 		}
-		logs, err := l.Storage.Logs(ctx, text+"/")
+		logs, err := c.Storage.Logs(ctx, text+"/")
 		if err == nil && len(logs) == 0 {
-			err = l.Ownership.DeleteBundles(ctx, text)
+			err = c.ownership.DeleteBundles(ctx, text)
 		}
 		left = left || len(logs) > 0
 		if err != nil {
