@@ -50,22 +50,25 @@ type unreferencedLedgers struct {
 	Ledgers []int64 `json:"ledgers"`
 	// Until is when they may be deleted, in Unix milliseconds.
 	Until int64 `json:"until,omitempty"`
+	// guard holds for as long as the record is unchanged.
+	guard cluster.Guard
 }
 
-func (l unreferencedLedgers) record() cluster.Record {
-	return cluster.Record{Key: unreferencedPrefix + strconv.FormatInt(l.Ledgers[0], 10), Value: unreferencedFormat.Marshal(l)}
+// addTo has a change write the record. The guard then needs that change's revision.
+func (l *unreferencedLedgers) addTo(change *cluster.Change) {
+	l.guard.Key = unreferencedPrefix + strconv.FormatInt(l.Ledgers[0], 10)
+	change.Puts = append(change.Puts, cluster.Record{Key: l.guard.Key, Value: unreferencedFormat.Marshal(l)})
 }
 
 // PendingBlob is a blob that is durable, and in no set yet.
 type PendingBlob struct {
 	closed       ledger.Ledger
-	unreferenced cluster.Record
+	unreferenced unreferencedLedgers
 }
 
 // Ledger returns the id by which the blob is read.
 func (b PendingBlob) Ledger() int64 { return b.closed.ID }
 
-// Size returns the size of the blob.
 func (b PendingBlob) Size() int64 { return b.closed.Bytes }
 
 func parseBlobSet(record cluster.Record) (BlobSet, error) {
@@ -108,14 +111,14 @@ func (s *Service) WriteBlob(ctx context.Context, blob []byte, metadata map[strin
 	if err != nil {
 		return PendingBlob{}, err
 	}
-	b := PendingBlob{unreferenced: unreferencedLedgers{Ledgers: []int64{l.ID}, Until: time.Now().Add(pendingBlobTTL).UnixMilli()}.record()}
+	b := PendingBlob{unreferenced: unreferencedLedgers{Ledgers: []int64{l.ID}, Until: time.Now().Add(pendingBlobTTL).UnixMilli()}}
 	change := l.Save()
-	change.Puts = append(change.Puts, b.unreferenced)
+	b.unreferenced.addTo(&change)
 	l.Revision, err = s.store.Commit(ctx, change)
 	if err != nil {
 		return PendingBlob{}, err
 	}
-	b.unreferenced.Revision = l.Revision
+	b.unreferenced.guard.Revision = l.Revision
 
 	w := s.ledgers.WriteBlocking(l, false)
 	defer w.Stop()
@@ -146,24 +149,22 @@ func (s *Service) SaveBlobSet(ctx context.Context, before BlobSet, index json.Ra
 	}
 	for _, b := range pending {
 		closing := b.closed.Save()
-		change.Guards = append(append(change.Guards, closing.Guards...), cluster.Guard{Key: b.unreferenced.Key, Revision: b.unreferenced.Revision})
-		change.Puts, change.Deletes = append(change.Puts, closing.Puts...), append(change.Deletes, b.unreferenced.Key)
+		change.Guards = append(append(change.Guards, closing.Guards...), b.unreferenced.guard)
+		change.Puts, change.Deletes = append(change.Puts, closing.Puts...), append(change.Deletes, b.unreferenced.guard.Key)
 	}
 	dropped := unreferencedLedgers{Ledgers: without(before.Ledgers, ledgers)}
 	if len(dropped.Ledgers) > 0 {
-		change.Puts = append(change.Puts, dropped.record())
+		dropped.addTo(&change)
 	}
 	var err error
 	after.Revision, err = s.store.Commit(ctx, change)
 	if err == nil && len(dropped.Ledgers) > 0 {
-		record := dropped.record()
-		record.Revision = after.Revision
-		_ = s.deleteUnreferenced(ctx, record) // or else the sweep does
+		dropped.guard.Revision = after.Revision
+		_ = s.deleteUnreferenced(ctx, dropped) // or else the sweep does
 	}
 	return after, err
 }
 
-// ReadBlob returns a blob.
 func (s *Service) ReadBlob(ctx context.Context, id int64) ([]byte, error) {
 	entries, err := s.ledgers.Read(ctx, id, 0, 1, 1)
 	if err != nil {
@@ -174,14 +175,9 @@ func (s *Service) ReadBlob(ctx context.Context, id int64) ([]byte, error) {
 
 // deleteUnreferenced deletes a record of unreferenced ledgers and those ledgers, provided that the record is
 // unchanged.
-func (s *Service) deleteUnreferenced(ctx context.Context, record cluster.Record) error {
-	var l unreferencedLedgers
-	if err := unreferencedFormat.Unmarshal(record.Value, &l); err != nil {
-		return err
-	}
-	for keys := range slices.Chunk(append(ledgerKeys(l.Ledgers), record.Key), deletesAtOnce) {
-		change := cluster.Change{Guards: []cluster.Guard{{Key: record.Key, Revision: record.Revision}}, Deletes: keys}
-		if _, err := s.store.Commit(ctx, change); err != nil {
+func (s *Service) deleteUnreferenced(ctx context.Context, l unreferencedLedgers) error {
+	for keys := range slices.Chunk(append(ledgerKeys(l.Ledgers), l.guard.Key), deletesAtOnce) {
+		if _, err := s.store.Commit(ctx, cluster.Change{Guards: []cluster.Guard{l.guard}, Deletes: keys}); err != nil {
 			return err
 		}
 	}
@@ -192,10 +188,10 @@ func (s *Service) deleteUnreferenced(ctx context.Context, record cluster.Record)
 func (s *Service) SweepBlobSets(ctx context.Context, now time.Time) error {
 	records, err := s.store.List(ctx, unreferencedPrefix)
 	for _, record := range records {
-		var l unreferencedLedgers
+		l := unreferencedLedgers{guard: cluster.Guard{Key: record.Key, Revision: record.Revision}}
 		err := unreferencedFormat.Unmarshal(record.Value, &l)
 		if err == nil && l.Until <= now.UnixMilli() {
-			err = s.deleteUnreferenced(ctx, record)
+			err = s.deleteUnreferenced(ctx, l)
 		}
 		if err != nil && !errors.Is(err, cluster.ErrConflict) {
 			return fmt.Errorf("%s: %w", record.Key, err)

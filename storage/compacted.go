@@ -69,6 +69,11 @@ func countBelow(set *roaring64.Bitmap, index int64) int64 {
 	return int64(set.Rank(uint64(index - 1)))
 }
 
+// noSurvivors stands in for the compacted ledger of a log that has none.
+var noSurvivors = &compactedLedger{}
+
+func (c *compactedLedger) exists() bool { return c != noSurvivors }
+
 // before counts the survivors below an index.
 func (c *compactedLedger) before(index int64) int64 { return countBelow(&c.indexes, index) }
 
@@ -156,10 +161,7 @@ func decodeSurvivor(raw []byte) (Entry, error) {
 	if err := compactedFormat.Check(int(fields.Byte())); err != nil {
 		return Entry{}, err
 	}
-	var surviving []uint64
-	for range fields.Count() {
-		surviving = append(surviving, fields.Uint())
-	}
+	surviving := stored.ReadList(&fields, fields.Uint)
 	e, err := decodeEntry(fields.Rest())
 	e.Surviving = surviving
 	return e, cmp.Or(fields.Err(), err)
@@ -202,27 +204,17 @@ type CompactedView struct {
 
 // Compacted returns a view for one reader. Of a log that was never compacted, it shows every entry.
 func (l *Log) Compacted() CompactedView {
-	v := CompactedView{log: l, consumer: true}
-	if c := l.chain.compacted.Load(); c != nil {
-		v.horizon = c.Horizon
-	}
-	return v
+	return CompactedView{log: l, horizon: l.chain.compacted.Load().Horizon, consumer: true}
 }
 
 // WithTrimmedSurvivors returns a view of all that the log has: its own entries, and before them what compaction has
 // kept of the trimmed ones.
 func (l *Log) WithTrimmedSurvivors() CompactedView { return CompactedView{log: l} }
 
-// noSurvivors stands in for the compacted ledger of a log that has none.
-var noSurvivors = &compactedLedger{}
-
 // parts returns the compacted ledger, and the index from which the log is read instead.
 func (v CompactedView) parts() (c *compactedLedger, boundary int64) {
 	first, _ := v.log.Bounds()
 	c = v.log.chain.compacted.Load()
-	if c == nil {
-		return noSurvivors, first
-	}
 	return c, max(min(v.horizon, c.Horizon), first)
 }
 
@@ -279,7 +271,7 @@ func (v CompactedView) IndexOf(p Position) (int64, Match) {
 	index, match := v.log.IndexOf(p)
 	first, _ := v.log.Bounds()
 	c := v.log.chain.compacted.Load()
-	if c == nil || match != Near || index > first {
+	if !c.exists() || match != Near || index > first {
 		return index, match
 	}
 	p, _ = p.SplitFailoverEpoch()
@@ -331,7 +323,7 @@ func (v CompactedView) LastMessage() (index int64, ok bool) {
 // NewCursor is Log.NewCursor, for a start that may lie before what the log itself still holds.
 func (v CompactedView) NewCursor(ctx context.Context, name string, start int64, durable bool) (*Cursor, error) {
 	c := v.log.newCursor(name, durable)
-	c.readCompacted = v.consumer || v.log.chain.compacted.Load() != nil
+	c.readCompacted = v.consumer || v.log.chain.compacted.Load().exists()
 	return v.log.addCursor(ctx, c, start, true)
 }
 

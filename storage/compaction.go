@@ -41,7 +41,7 @@ func (cp *Compactor) KeepUncompacted(keep bool) {
 
 // uncompactedFrom returns the index from which compaction has a claim on the entries. mu is held.
 func (cp *Compactor) uncompactedFrom() int64 {
-	if c := cp.chain.compacted.Load(); c != nil {
+	if c := cp.chain.compacted.Load(); c.exists() {
 		return c.Horizon
 	}
 	if cp.due || cp.running || cp.requested() > 0 {
@@ -60,10 +60,7 @@ type CompactedInfo struct {
 // Info describes the log's compacted ledger, if it has one.
 func (cp *Compactor) Info() (CompactedInfo, bool) {
 	c := cp.chain.compacted.Load()
-	if c == nil {
-		return CompactedInfo{}, false
-	}
-	return CompactedInfo{SegmentInfo{Ledger: c.Ledger, Entries: c.Entries, Bytes: c.Bytes}, c.Horizon}, true
+	return CompactedInfo{SegmentInfo{Ledger: c.Ledger, Entries: c.Entries, Bytes: c.Bytes}, c.Horizon}, c.exists()
 }
 
 // Drop deletes the log's compacted ledger. It fails while another is being made.
@@ -74,7 +71,7 @@ func (cp *Compactor) Drop() error {
 	}
 	defer c.Close()
 	return cp.whileOpen(context.Background(), func(ctx context.Context) error {
-		cp.chain.compacted.Store(nil)
+		cp.chain.compacted.Store(noSurvivors)
 		_, err := cp.save(ctx, cluster.Change{}, compactedRecord{})
 		return err
 	})
@@ -123,11 +120,9 @@ func (c *Compaction) Begin(ctx context.Context, horizon int64, metadata map[stri
 		return err
 	}
 	c.next = &compactedLedger{compactedRecord: compactedRecord{Ledger: draft.ID, Horizon: horizon, Covered: cp.spansOnceCompacted(horizon)}}
-	if former := cp.chain.compacted.Load(); former != nil {
-		first, _ := cp.reader.Bounds()
-		c.next.tombstones = *former.tombstones.Clone()
-		c.next.tombstones.RemoveRange(0, uint64(first))
-	}
+	first, _ := cp.reader.Bounds()
+	c.next.tombstones = *cp.chain.compacted.Load().tombstones.Clone()
+	c.next.tombstones.RemoveRange(0, uint64(first))
 	c.writer = cp.service.ledgers.WriteBlocking(draft, false)
 	return nil
 }
@@ -222,27 +217,24 @@ func (cp *Compactor) Requested() int64 {
 }
 
 func (cp *Compactor) requested() int64 {
-	below := cp.properties.index(compactionProperty)
-	if below == 0 {
-		return 0
+	if below := cp.properties.index(compactionProperty); below > cp.firstUncompacted() {
+		return below
 	}
-	if info, _ := cp.Info(); below <= max(info.Horizon, cp.trimmer.firstUntruncated()) {
-		return 0
-	}
-	return below
+	return 0
+}
+
+// firstUncompacted returns the index at which the next compaction would begin. mu is held.
+func (cp *Compactor) firstUncompacted() int64 {
+	return max(cp.chain.compacted.Load().Horizon, cp.trimmer.firstUntruncated())
 }
 
 // KeptForCompaction returns the end of the closed ledgers that would be trimmed, but that the
 // compacted ledger would then miss their keys. It is zero if there are none, or if a threshold sees to them.
 func (cp *Compactor) KeptForCompaction(now time.Time) (below int64) {
-	c := cp.chain.compacted.Load()
-	if c == nil {
-		return 0
-	}
 	cp.mu.Lock()
 	defer cp.mu.Unlock()
 	for _, s := range cp.expiredOnceCompacted(now) {
-		if s.Sealed && s.end() > max(c.Horizon, cp.trimmer.firstUntruncated()) {
+		if s.Sealed && s.end() > cp.firstUncompacted() {
 			below = s.end()
 		}
 	}
@@ -251,7 +243,7 @@ func (cp *Compactor) KeptForCompaction(now time.Time) (below int64) {
 
 // expiredOnceCompacted returns the segments that have expired, or only wait for KeptForCompaction to be acted on. mu is held.
 func (cp *Compactor) expiredOnceCompacted(now time.Time) (expired []*Segment) {
-	if cp.chain.compacted.Load() != nil && !cp.due {
+	if cp.chain.compacted.Load().exists() && !cp.due {
 		_, expired = cp.trimmer.expired(now, compactionHold)
 	}
 	return expired
@@ -277,12 +269,10 @@ func (cp *Compactor) load(ctx context.Context, record []byte) error {
 	for next, end := c.Entries, c.Entries+c.Pieces; next < end; {
 		pieces, err := cp.service.ledgers.Read(ctx, c.Ledger, next, end, replayBytes)
 		if err != nil {
-			loss, _ := cp.service.ledgers.Loss(ctx, c.Ledger) // the read's error is the one to tell
-			_, c.directoryLost = loss.Run(next)
-			if !c.directoryLost {
+			if _, lost := cp.service.knownLoss(ctx, c.Ledger).Run(next); !lost {
 				return err
 			}
-			c.Entries = 0
+			c.Entries, c.directoryLost = 0, true
 			cp.chain.compacted.Store(c)
 			return nil
 		}
@@ -313,10 +303,7 @@ func (cp *Compactor) save(ctx context.Context, change cluster.Change, record com
 func (cp *Compactor) spansOnceCompacted(horizon int64) []Span {
 	cp.mu.Lock()
 	defer cp.mu.Unlock()
-	former, from := cp.chain.compacted.Load(), cp.trimmer.firstUntruncated()
-	if former != nil {
-		from = max(from, former.Horizon)
-	}
+	former, from := cp.chain.compacted.Load(), cp.firstUncompacted()
 	covered, through := cp.summary.compactedSpans(former), cp.summary.sequenceIndex.through(horizon)
 	all := []Span{}
 	for i := range cp.summary.sequenceIndex {
@@ -339,7 +326,4 @@ func (c *Compaction) DroppedTombstone(index int64) { c.next.tombstones.Add(uint6
 func (c *Compaction) KeptUnstable() { c.next.Unstable++ }
 
 // KeepsUnstable reports whether the compacted ledger has tombstones that another compaction may drop.
-func (cp *Compactor) KeepsUnstable() bool {
-	c := cp.chain.compacted.Load()
-	return c != nil && c.Unstable > 0
-}
+func (cp *Compactor) KeepsUnstable() bool { return cp.chain.compacted.Load().Unstable > 0 }

@@ -61,12 +61,7 @@ type cursorSet struct {
 	hasEarlyAcks bool
 }
 
-func (cs *cursorSet) add(c *Cursor) {
-	if cs.byName == nil {
-		cs.byName = map[string]*Cursor{}
-	}
-	cs.byName[c.name] = c
-}
+func (cs *cursorSet) add(c *Cursor) { setKey(&cs.byName, c.name, c) }
 
 func (cs *cursorSet) named(name string) *Cursor { return cs.byName[name] }
 
@@ -125,10 +120,9 @@ func (l *Log) NewCursor(ctx context.Context, name string, start int64, durable b
 }
 
 func (l *Log) addCursor(ctx context.Context, c *Cursor, start int64, compacted bool) (*Cursor, error) {
-	name, durable := c.name, c.Durable()
 	l.mu.Lock()
 	err := l.err
-	if l.cursors.named(name) != nil {
+	if l.cursors.named(c.name) != nil {
 		err = ErrCursorExists
 	}
 	if err == nil {
@@ -136,7 +130,7 @@ func (l *Log) addCursor(ctx context.Context, c *Cursor, start int64, compacted b
 		l.cursors.add(c)
 	}
 	l.mu.Unlock()
-	if err == nil && durable {
+	if err == nil && c.Durable() {
 		// Were ctx to cut this short, there would be a cursor that the caller does not know of.
 		err = l.runTask(context.WithoutCancel(ctx), c.checkpointAndClose)
 	}
@@ -152,6 +146,17 @@ func (l *Log) removeCursor(c *Cursor) {
 	if l.cursors.named(c.name) == c {
 		delete(l.cursors.byName, c.name)
 	}
+}
+
+// lockWithLog takes the log's mu and the cursor's, in that order.
+func (c *Cursor) lockWithLog() {
+	c.log.mu.Lock()
+	c.mu.Lock()
+}
+
+func (c *Cursor) unlockWithLog() {
+	c.mu.Unlock()
+	c.log.mu.Unlock()
 }
 
 // resetTo makes start the first unacked entry, or the nearest that the log has. The log's mu is held,
@@ -171,7 +176,6 @@ func (l *Log) Cursors() []*Cursor {
 	return l.cursors.all()
 }
 
-// Name returns the cursor's name.
 func (c *Cursor) Name() string { return c.name }
 
 // Durable reports whether the cursor outlives its log being closed.
@@ -208,12 +212,20 @@ func (c *Cursor) Remaining(index int64) []uint64 {
 // Backlog returns the number of entries that are not acked.
 func (c *Cursor) Backlog() int64 {
 	var first int64
-	if c.log.chain.compacted.Load() != nil {
+	compacted := c.log.chain.compacted.Load()
+	if compacted.exists() {
 		first, _ = c.log.Bounds()
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return max(c.log.chain.readable.Load()-c.acks.Floor()-c.acks.Holes()-c.goneFromBacklog(first), 0)
+	backlog := c.log.chain.readable.Load() - c.acks.Floor() - c.acks.Holes()
+	if c.acks.Floor() < first { // leave out what neither the log nor its compacted ledger has
+		gone := indexRange(c.acks.Floor(), first)
+		gone.AndNot(&compacted.indexes)
+		c.acks.KeepUnacked(gone)
+		backlog -= int64(gone.GetCardinality())
+	}
+	return max(backlog, 0)
 }
 
 // Holes returns the number of acked entries beyond the floor.
@@ -298,10 +310,8 @@ func (c *Cursor) DropEach(indexes ...int64) {
 
 func (c *Cursor) drop(below int64, pass func(end int64) (news bool)) {
 	l := c.log
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	c.mu.Lock()
-	defer c.mu.Unlock()
+	c.lockWithLog()
+	defer c.unlockWithLog()
 	if !pass(l.chain.end) {
 		return
 	}
@@ -327,17 +337,13 @@ func (c *Cursor) move(index int64, compacted bool) {
 	if c.replicated != nil {
 		c.replicated.Lock()
 		defer c.replicated.Unlock()
-		c.log.mu.Lock()
-		c.mu.Lock()
+		c.lockWithLog()
 		index = max(index, c.log.lowestIndexFor(c, compacted))
-		c.mu.Unlock()
-		c.log.mu.Unlock()
+		c.unlockWithLog()
 		c.replicated.Seeking(c.log.Sequences.GlobalPositionOf(index))
 	}
-	c.log.mu.Lock()
-	defer c.log.mu.Unlock()
-	c.mu.Lock()
-	defer c.mu.Unlock()
+	c.lockWithLog()
+	defer c.unlockWithLog()
 	c.resetTo(index, compacted)
 	c.redeliveries = redeliveries{}
 }
@@ -403,19 +409,6 @@ func (c *Cursor) KeepUnacked(indexes *roaring64.Bitmap) {
 	c.acks.KeepUnacked(indexes)
 }
 
-// goneFromBacklog counts the entries that a cursor has not acked, and that neither the log, which
-// starts at first, nor its compacted ledger has. c.mu is held.
-func (c *Cursor) goneFromBacklog(first int64) int64 {
-	compacted := c.log.chain.compacted.Load()
-	if compacted == nil || c.acks.Floor() >= first {
-		return 0
-	}
-	gone := indexRange(c.acks.Floor(), first)
-	gone.AndNot(&compacted.indexes)
-	c.acks.KeepUnacked(gone)
-	return int64(gone.GetCardinality())
-}
-
 func (c *Cursor) unacked(from, end int64) *roaring64.Bitmap {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -425,7 +418,7 @@ func (c *Cursor) unacked(from, end int64) *roaring64.Bitmap {
 // lowestIndexFor returns the first index to which a cursor may be put. The log's mu is held, and the cursor's unless it is new.
 func (l *Log) lowestIndexFor(c *Cursor, compacted bool) int64 {
 	lowest, promised := l.chain.lowestIndex(compacted), l.Trimmer.unneededBelow()
-	if ledger := l.chain.compacted.Load(); compacted && ledger != nil && ledger.Entries > 0 {
+	if ledger := l.chain.compacted.Load(); compacted && ledger.Entries > 0 {
 		promised = min(promised, ledger.nth(0)) // every region keeps its own survivors
 	}
 	switch {

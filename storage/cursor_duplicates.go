@@ -74,10 +74,8 @@ func (c *Cursor) SetReadCompacted(compacted bool) {
 // every resent message, since its replicated state knows which have been acked themselves.
 func (c *Cursor) unackCopies(compacted, replicated bool) (changed bool) {
 	l := c.log
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	c.mu.Lock()
-	defer c.mu.Unlock()
+	c.lockWithLog()
+	defer c.unlockWithLog()
 	changed, c.readCompacted, c.hadConsumer = compacted != c.readCompacted, compacted, true
 	due := roaring64.New()
 	unacked := func(index int64) bool { return !c.acks.Acked(index) }
@@ -126,8 +124,7 @@ func (c *Cursor) undelivered() *roaring64.Bitmap {
 // it, but that is told only once the original is acked too, since a message with no key is delivered only from there.
 func (c *Cursor) sequencesOf(indexes *acks.Set) SequenceSet {
 	l := c.log
-	l.mu.Lock()
-	c.mu.Lock()
+	c.lockWithLog()
 	v, passed, told := l.Sequences.view(), roaring64.New(), acks.From(0)
 	unacked := func(index int64) bool { return !c.acks.Acked(index) }
 	named := func(index int64) bool { return indexes.Acked(index) || indexes.Remaining(index) != nil }
@@ -148,8 +145,7 @@ func (c *Cursor) sequencesOf(indexes *acks.Set) SequenceSet {
 		}
 	}
 	indexes.Unack(l.summary.hidden)
-	c.mu.Unlock()
-	l.mu.Unlock()
+	c.unlockWithLog()
 	indexes.Unack(passed)
 	indexes.Union(told)
 	return v.toSequences(indexes, v.first)

@@ -105,7 +105,6 @@ func (c *Cursor) StopReplicating(ctx context.Context) error {
 	})
 }
 
-// IsReplicated reports whether the cursor has a replicated state.
 func (c *Cursor) IsReplicated() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -162,9 +161,8 @@ func (c *Cursor) ConsumedThrough() Marks { return c.log.Sequences.MarksBefore(c.
 // ApplyRemoteAcks acks what was acked in another region, and reports whether that changed the cursor. Entries that
 // have yet to arrive are acked as they do. The cursor does not save those acks, since the replicated state has them.
 func (c *Cursor) ApplyRemoteAcks(numbers SequenceSet) bool {
-	c.log.mu.Lock()
+	c.lockWithLog()
 	v := c.log.Sequences.view()
-	c.mu.Lock()
 	first, marks := max(v.first, c.acks.Floor()), SequencesThrough(c.log.summary.marks)
 	c.earlyAcks.AddAll(numbers.Beyond(marks))
 	if !c.earlyAcks.Empty() {
@@ -176,8 +174,7 @@ func (c *Cursor) ApplyRemoteAcks(numbers SequenceSet) bool {
 	if !c.readCompacted {
 		duplicates = c.log.summary.duplicateCopies.from(first)
 	}
-	c.mu.Unlock()
-	c.log.mu.Unlock()
+	c.unlockWithLog()
 
 	indexes := v.toIndexes(numbers, first)
 	for i := range duplicates {
@@ -218,12 +215,10 @@ func (c *Cursor) onEntryAppended(e *Entry) (expects bool) {
 // ResetAcks replaces the cursor's acks of numbered entries, even with fewer. Local entries stay as they are. It is to
 // be called from the change that is passed to SetReplicated.
 func (c *Cursor) ResetAcks(acked SequenceSet) {
-	c.log.mu.Lock()
+	c.lockWithLog()
 	v := c.log.Sequences.view()
-	c.mu.Lock()
 	c.earlyAcks = SequenceSet{}
-	c.mu.Unlock()
-	c.log.mu.Unlock()
+	c.unlockWithLog()
 	// Entries that arrive from here on are not acked until ApplyRemoteAcks says so.
 	var due SequenceSet
 	for origin, trimmed := range v.through(v.first) {
@@ -231,23 +226,18 @@ func (c *Cursor) ResetAcks(acked SequenceSet) {
 	}
 	indexes := v.toIndexes(due, v.first)
 
-	c.log.mu.Lock()
-	c.mu.Lock()
+	c.lockWithLog()
 	indexes.Unack(c.undelivered())
 	c.acks.Unack(indexes.Bitmap(c.log.chain.first))
-	c.mu.Unlock()
-	c.log.mu.Unlock()
+	c.unlockWithLog()
 	c.ApplyRemoteAcks(acked)
 }
 
 // HasBacklogBesides reports whether the cursor has any message to deliver that is not of the given origin.
 func (c *Cursor) HasBacklogBesides(besides Origin) bool {
-	c.log.mu.Lock()
-	v := c.log.Sequences.view()
-	c.mu.Lock()
-	acked := c.acks.Clone()
-	c.mu.Unlock()
-	c.log.mu.Unlock()
+	c.lockWithLog()
+	v, acked := c.log.Sequences.view(), c.acks.Clone()
+	c.unlockWithLog()
 	acked.AckBelow(v.first)
 	acked.Union(v.toIndexes(SequencesThrough(Marks{besides: math.MaxInt64 - 1}), acked.Floor()))
 	return acked.Floor() < v.end
@@ -256,10 +246,8 @@ func (c *Cursor) HasBacklogBesides(besides Origin) bool {
 // MessagesAckedAhead returns the indexes of the messages that a replicated subscription has wholly acked beyond its floor.
 func (c *Cursor) MessagesAckedAhead() *roaring64.Bitmap {
 	l := c.log
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	c.mu.Lock()
-	defer c.mu.Unlock()
+	c.lockWithLog()
+	defer c.unlockWithLog()
 	if c.replicated == nil || c.acks.Holes() == 0 {
 		return roaring64.New()
 	}

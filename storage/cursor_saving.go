@@ -205,10 +205,7 @@ func (c *Cursor) encodeState(whole bool) (data []byte, floor int64) {
 	if c.replicated != nil {
 		records = [][]byte{c.replicated.Encode(whole)}
 	}
-	data = stored.AppendInt(data, int64(len(records)))
-	for _, record := range records {
-		data = stored.AppendBytes(data, record)
-	}
+	data = stored.AppendList(data, records, stored.AppendBytes)
 	return append(data, counts...), floor
 }
 
@@ -220,11 +217,9 @@ func (c *Cursor) replay(whole bool, data []byte) error {
 	fields := stored.Read(data)
 	err := c.acks.Merge(fields.Bytes())
 	c.skippedThrough, c.savedFloor = readMarks(&fields), c.acks.Floor()
-	for range fields.Count() {
-		c.savedState = append(c.savedState, fields.Bytes())
-	}
+	c.savedState = append(c.savedState, stored.ReadList(&fields, fields.Bytes)...)
 	c.redeliveries.replay(whole, &fields)
-	c.readCompacted = len(fields.Rest()) > 0 && fields.Byte() == 1
+	c.readCompacted = len(fields.Rest()) > 0 && fields.Bool()
 	if err := cmp.Or(err, fields.Err()); err != nil {
 		return fmt.Errorf("its acks are damaged: %w", err)
 	}
@@ -316,10 +311,7 @@ func (c *Cursor) SetRedeliveries(index int64, count uint32) {
 }
 
 func raise(counts *map[int64]uint32, index int64, count uint32) {
-	if *counts == nil {
-		*counts = map[int64]uint32{}
-	}
-	(*counts)[index] = max((*counts)[index], count)
+	setKey(counts, index, max((*counts)[index], count))
 }
 
 // ForgetRedeliveries sets every count to zero, as a seek does.

@@ -256,18 +256,11 @@ func (dd *Duplicates) originalInFlight(e *Entry) bool {
 		if other.Producer != e.Producer || other.Origin == e.Origin || dd.origins.StartedHere(other) && dd.origins.StartedHere(e) {
 			continue
 		}
-		if (e.Resent || other.Resent) && publishTimeOf(other) == publishTimeOf(e) || anew && !n.conflicts(e.Origin, n.runOf(other.Origin)) {
+		if (e.Resent || other.Resent) && publishTimeOf(other) == publishTimeOf(e) || anew && !n.conflicts(e.Origin, n.latestOf(other.Origin)) {
 			return true
 		}
 	}
 	return false
-}
-
-func (n *nameRuns) runOf(origin Origin) *producerRun {
-	if n == nil {
-		return nil
-	}
-	return n.latestOf(origin)
 }
 
 // conflicts reports whether an origin's present run and another have lately used one sequence id for different
@@ -276,7 +269,7 @@ func (n *nameRuns) conflicts(origin Origin, other *producerRun) bool {
 	against := func(r *producerRun, origin Origin) bool {
 		return r != nil && r.conflictingOrigin == origin && r.conflictExplicit == n.explicit && time.Since(r.conflictSeen) < indexIdle
 	}
-	return other != nil && (against(other, origin) || against(n.runOf(origin), other.origin))
+	return other != nil && (against(other, origin) || against(n.latestOf(origin), other.origin))
 }
 
 // candidateRuns is the producer runs in which an entry's originals may be.

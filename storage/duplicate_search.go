@@ -264,17 +264,15 @@ func (x *messageIndex) unlikeNeighbours(r *producerRun, d Digest) (unlike bool) 
 func (dd *Duplicates) indexRun(ctx context.Context, s *duplicateSearch, r *producerRun) error {
 	// lacking returns the span of the ids up to highest for which the index has nothing that fits.
 	lacking := func(highest int64, fits func(Digest, indexedMessage) bool) (low, high int64, lacks bool) {
+		low, high = math.MaxInt64, math.MinInt64
 		for _, d := range s.digests {
 			messages := dd.index.messages
 			indexed := slices.ContainsFunc(messages[indexKey{r, d.ID, d.Chunk}], func(m indexedMessage) bool { return fits(d, m) })
 			if d.ID <= highest && (!indexed || messages[indexKey{r, d.ID, max(d.Chunks-1, 0)}] == nil) {
-				if !lacks {
-					low, high, lacks = d.ID, d.ID, true
-				}
 				low, high = min(low, d.ID), max(high, d.ID)
 			}
 		}
-		return low, high, lacks
+		return low, high, low <= high
 	}
 	last := dd.highestID(ctx, r)
 	highest := last

@@ -137,24 +137,18 @@ const (
 	knownEntryFlags = firstEntryFlags | stamped | stampedAhead | late | seen | resent | explicitIDs | hasOriginals
 )
 
-func (e *Entry) flags() (flags uint64) {
-	set := func(flag uint64, is bool) {
-		if is {
-			flags |= flag
-		}
-	}
-	set(numbered, !e.Local)
-	set(hasReplicateTo, e.ReplicateTo != nil)
-	set(deduplicated, e.Producer != "")
-	set(delayed, e.Due > 0)
-	set(stamped, e.Stamp != 0)
-	set(stampedAhead, e.Stamp != 0 && e.Stamp != e.Time)
-	set(late, e.Late)
-	set(seen, len(e.Seen) > 0)
-	set(resent, e.Resent)
-	set(explicitIDs, e.ExplicitIDs)
-	set(hasOriginals, e.DuplicateOf != nil)
-	return flags
+func (e *Entry) flags() uint64 {
+	return flagIf(!e.Local, numbered) |
+		flagIf(e.ReplicateTo != nil, hasReplicateTo) |
+		flagIf(e.Producer != "", deduplicated) |
+		flagIf(e.Due > 0, delayed) |
+		flagIf(e.Stamp != 0, stamped) |
+		flagIf(e.Stamp != 0 && e.Stamp != e.Time, stampedAhead) |
+		flagIf(e.Late, late) |
+		flagIf(len(e.Seen) > 0, seen) |
+		flagIf(e.Resent, resent) |
+		flagIf(e.ExplicitIDs, explicitIDs) |
+		flagIf(e.DuplicateOf != nil, hasOriginals)
 }
 
 // encode returns an entry as it is stored. Numbers are varints and texts have

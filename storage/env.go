@@ -1,6 +1,7 @@
 package storage
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"math"
@@ -72,12 +73,7 @@ func (env *logEnv) editHead(ctx context.Context, edit func(*headRecord)) error {
 	})
 }
 
-func (env *logEnv) placement() Placement {
-	if p := env.placementPolicy.Load(); p != nil {
-		return *p
-	}
-	return Placement{}
-}
+func (env *logEnv) placement() Placement { return *cmp.Or(env.placementPolicy.Load(), &Placement{}) }
 
 // shouldLeave reports whether an open ledger is on bookies that the log should get away from.
 func (env *logEnv) shouldLeave(w *ledger.Writer) bool {
@@ -151,13 +147,18 @@ func (p *Properties) index(name string) (index int64) {
 
 // Set stores a value durably; "" removes it. If ctx ends first, it may yet be stored.
 func (p *Properties) Set(ctx context.Context, name, value string) error {
-	return p.editHead(ctx, func(h *headRecord) {
-		properties := map[string]string{}
-		maps.Copy(properties, h.Properties)
-		properties[name] = value
-		if value == "" {
-			delete(properties, name)
-		}
-		h.Properties = properties
-	})
+	return p.editHead(ctx, func(h *headRecord) { h.setProperty(name, value) })
+}
+
+// raise stores an index durably, unless a higher one is stored.
+func (p *Properties) raise(ctx context.Context, name string, index int64) error {
+	return p.editHead(ctx, func(h *headRecord) { h.setProperty(name, strconv.FormatInt(max(index, p.index(name)), 10)) })
+}
+
+func (h *headRecord) setProperty(name, value string) {
+	h.Properties = maps.Clone(h.Properties)
+	setKey(&h.Properties, name, value)
+	if value == "" {
+		delete(h.Properties, name)
+	}
 }

@@ -71,7 +71,7 @@ func FuzzSnapshot(f *testing.F) {
 		s.sequenceIndex.through(2)
 		s.schedule.Due(0, math.MaxInt64, 3, 99)
 		s.schedule.First(0, s.end, 3)
-		s.forget(time.Now(), 2, 0, nil)
+		s.forget(time.Now(), 2, 0, noSurvivors)
 	})
 }
 

@@ -112,7 +112,7 @@ func (l *Log) tidy(ctx context.Context, now time.Time) (err error) {
 // Truncate deletes the ledgers below an index, whatever the retention. Those that a cursor
 // or a peer still needs go once it does not.
 func (l *Log) Truncate(ctx context.Context, below int64) error {
-	if err := l.Trimmer.truncate(ctx, below); err != nil {
+	if err := l.Properties.raise(ctx, truncatedProperty, below); err != nil {
 		return err
 	}
 	return l.runTask(ctx, func(ctx context.Context) error {

@@ -96,7 +96,6 @@ func (s *Service) ExtendLedgers(placementOf ledger.Placements) (stop func()) {
 	return s.ledgers.Extend(placementOf, s.logger)
 }
 
-// setWantedCopies records how many copies the ledger should have.
 func (info *LedgerInfo) setWantedCopies(copies int) {
 	info.WantedCopies = copies
 	info.UnderReplicated = info.UnderReplicated || len(info.Members) < copies

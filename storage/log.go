@@ -81,6 +81,7 @@ type entryReader interface {
 func (s *Service) newLog(name string, owner cluster.Guard) *Log {
 	l := &Log{logEnv: logEnv{service: s, records: s.recordsOf(name, owner), tasks: tasks.NewGroup(), summary: newSummary()}}
 	l.reader, l.records.onFailure = l, l.fail
+	l.chain.compacted.Store(noSurvivors)
 
 	env := &l.logEnv
 	l.Properties = Properties{env}
@@ -227,7 +228,6 @@ type LogStats struct {
 // SegmentInfo describes one ledger of a log.
 type SegmentInfo struct{ Ledger, Entries, Bytes int64 }
 
-// Stats describes what the log holds.
 func (l *Log) Stats() LogStats {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -68,6 +68,12 @@ func (s *Service) LossesIn(ctx context.Context, ledgers []int64) (losses []Loss,
 	return losses, err
 }
 
+// knownLoss returns what a ledger is certain to have lost, which is nothing if that cannot be found out.
+func (s *Service) knownLoss(ctx context.Context, id int64) ledger.Loss {
+	loss, _ := s.ledgers.Loss(ctx, id) // the error to tell is that of the read which led here
+	return loss
+}
+
 // LedgersOf returns the ledgers of a log, whether or not it can be opened.
 func (s *Service) LedgersOf(ctx context.Context, name string) (ledgers []int64, err error) {
 	parts, err := s.store.List(ctx, (&logRecords{name: name}).partKey(""))

@@ -31,7 +31,6 @@ type ProducerNames struct {
 	ForgottenEarly int64
 }
 
-// Names counts the names that the log remembers.
 func (ps *Producers) Names() ProducerNames {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()

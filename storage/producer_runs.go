@@ -89,13 +89,11 @@ func lowestID(e *Entry) int64 { return min(e.ProducerFirst, e.ProducerLast-int64
 func (t *producerRuns) name(name string) *nameRuns {
 	n := t.names[name]
 	if n == nil {
-		if t.names == nil {
-			t.names = map[string]*nameRuns{}
-		} else if len(t.names) >= maxRunNames {
+		if len(t.names) >= maxRunNames {
 			t.forgetOldest(maxRunNames / 4)
 		}
 		n = &nameRuns{}
-		t.names[name] = n
+		setKey(&t.names, name, n)
 	}
 	return n
 }
@@ -136,6 +134,9 @@ func (t *producerRuns) add(e *Entry, own bool, before *producerState) {
 }
 
 func (n *nameRuns) latestOf(origin Origin) *producerRun {
+	if n == nil {
+		return nil
+	}
 	for _, r := range slices.Backward(n.runs) {
 		if r.origin == origin {
 			return r
@@ -201,14 +202,14 @@ func (t *producerRuns) encode() (dst []byte) {
 		dst = stored.AppendBool(stored.AppendBytes(dst, name), n.explicit)
 		dst = stored.AppendInts(dst, n.resetTime, n.resetPublished, int64(len(n.runs)))
 		for _, r := range n.runs {
-			dst = append(r.origin.append(dst), flagIf(r.own, ownRunFlag)|flagIf(r.trailing, trailingRunFlag)|flagIf(r.followsUnknownRun, followsUnknownRunFlag))
+			dst = append(r.origin.append(dst), byte(flagIf(r.own, ownRunFlag)|flagIf(r.trailing, trailingRunFlag)|flagIf(r.followsUnknownRun, followsUnknownRunFlag)))
 			dst = stored.AppendInts(dst, r.first, r.last, r.firstID, r.lastID, r.lowest, r.time, r.earliest, r.latest, r.resent, r.stamp)
 		}
 	}
 	return dst
 }
 
-func flagIf(set bool, flag byte) byte {
+func flagIf(set bool, flag uint64) uint64 {
 	if set {
 		return flag
 	}
@@ -219,7 +220,7 @@ func (t *producerRuns) decode(section []byte) error {
 	fields := stored.Read(section)
 	for len(fields.Rest()) > 0 {
 		n := t.name(fields.Text())
-		n.explicit, n.resetTime, n.resetPublished = fields.Byte() == 1, fields.Int(), fields.Int()
+		n.explicit, n.resetTime, n.resetPublished = fields.Bool(), fields.Int(), fields.Int()
 		for range fields.Count() {
 			origin, flags := readOrigin(&fields), fields.Byte()
 			n.runs = append(n.runs, &producerRun{

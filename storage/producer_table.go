@@ -108,11 +108,8 @@ type listedProducer struct {
 func (t *producerTable) change(name string, edit func(p *producerState, keep int)) {
 	p, keep := t.byName[name], manyRanges
 	if p == nil {
-		if t.byName == nil {
-			t.byName = map[string]*producerState{}
-		}
 		p = &producerState{last: -1}
-		t.byName[name] = p
+		setKey(&t.byName, name, p)
 	} else {
 		t.bytes -= p.size(name)
 	}
@@ -150,9 +147,7 @@ func (t *producerTable) appendList(dst []byte) []byte {
 }
 
 func (t *producerTable) readList(fields *stored.Fields) {
-	for range fields.Count() {
-		t.listed = append(t.listed, listedProducer{name: fields.Text(), last: fields.Int(), time: fields.Int()})
-	}
+	t.listed = stored.ReadList(fields, func() listedProducer { return listedProducer{fields.Text(), fields.Int(), fields.Int()} })
 }
 
 // encode follows appendList. For each producer listed: 1 if replayed | ids | list of unopened batches (index | last).
@@ -179,14 +174,12 @@ func (t *producerTable) decode(details []byte) (err error) {
 			read.unopened, read.replayed = []unopenedBatch{{unknownIndex, listed.last}}, true
 			read.ids.Forget(listed.last)
 		} else {
-			read.replayed = fields.Byte() == 1
+			read.replayed = fields.Bool()
 			read.ids, err = sequence.Read(&fields)
 			if err != nil {
 				return err
 			}
-			for range fields.Count() {
-				read.unopened = append(read.unopened, unopenedBatch{index: fields.Int(), last: fields.Int()})
-			}
+			read.unopened = stored.ReadList(&fields, func() unopenedBatch { return unopenedBatch{fields.Int(), fields.Int()} })
 		}
 		if read.time != 0 {
 			t.change(listed.name, func(p *producerState, _ int) { *p = read })

@@ -70,10 +70,7 @@ func (ps *Producers) admit(e *Entry) error {
 	if known && e.ProducerFirst <= last && e.Kind != ControlEntry {
 		return ErrDuplicate
 	}
-	if ps.pending == nil {
-		ps.pending = map[string]int64{}
-	}
-	ps.pending[e.Producer] = e.ProducerLast
+	setKey(&ps.pending, e.Producer, e.ProducerLast)
 	return nil
 }
 

@@ -190,6 +190,14 @@ func without[T comparable](list, other []T) []T {
 	return slices.DeleteFunc(slices.Clone(list), func(item T) bool { return slices.Contains(other, item) })
 }
 
+// setKey assigns to a map, which it makes if need be. A node has many logs, and most of their maps stay empty.
+func setKey[M ~map[K]V, K comparable, V any](m *M, key K, value V) {
+	if *m == nil {
+		*m = M{}
+	}
+	(*m)[key] = value
+}
+
 func ledgerKeys(ids []int64) []string {
 	keys := make([]string, len(ids))
 	for i, id := range ids {

@@ -21,8 +21,8 @@ const (
 // replicateToIndex is the part of a summary that says which messages are not for every region. With it, the log can
 // tell what a peer will never get without reading an entry.
 type replicateToIndex struct {
-	// restricted has the indexes of the messages that are local or have a replication list, or is nil.
-	restricted *roaring64.Bitmap
+	// restricted has the indexes of the messages that are local or have a replication list.
+	restricted roaring64.Bitmap
 	// listed has those of them that each region is to have.
 	listed map[string]*roaring64.Bitmap
 	// knownFrom is the index from which these are complete. A snapshot of version 1 lacks them.
@@ -57,9 +57,6 @@ func (x *replicateToIndex) add(e *Entry) {
 	if !e.HasMessages() || !e.Local && e.ReplicateTo == nil {
 		return
 	}
-	if x.restricted == nil {
-		x.restricted, x.listed = roaring64.New(), map[string]*roaring64.Bitmap{}
-	}
 	x.restricted.Add(uint64(e.Index))
 	if !e.Local {
 		x.list(e.Origin.Region, e.Index)
@@ -68,10 +65,7 @@ func (x *replicateToIndex) add(e *Entry) {
 		}
 	}
 	if block := e.Index / blockSpan; block*blockSpan >= x.blockStatsFrom {
-		if x.blockStats == nil {
-			x.blockStats = map[int64]messageStats{}
-		}
-		x.blockStats[block] = x.blockStats[block].plus(statsOf(e))
+		setKey(&x.blockStats, block, x.blockStats[block].plus(statsOf(e)))
 	}
 }
 
@@ -80,26 +74,17 @@ func (x *replicateToIndex) list(region string, index int64) {
 		if len(x.listed) == maxListedRegions || len(region) > maxListedName {
 			return
 		}
-		x.listed[region] = roaring64.New()
+		setKey(&x.listed, region, roaring64.New())
 	}
 	x.listed[region].Add(uint64(index))
 }
 
 // withheld returns the messages that a region is not to have.
 func (x *replicateToIndex) withheld(region string) *roaring64.Bitmap {
-	switch {
-	case x.restricted == nil:
-		return roaring64.New()
-	case x.listed[region] == nil:
-		return x.restricted.Clone()
-	}
-	return roaring64.AndNot(x.restricted, x.listed[region])
+	return roaring64.AndNot(&x.restricted, cmp.Or(x.listed[region], roaring64.New()))
 }
 
 func (x *replicateToIndex) forget(first int64) {
-	if x.restricted == nil {
-		return
-	}
 	x.restricted.RemoveRange(0, uint64(first))
 	maps.DeleteFunc(x.listed, func(_ string, indexes *roaring64.Bitmap) bool {
 		indexes.RemoveRange(0, uint64(first))
@@ -109,7 +94,7 @@ func (x *replicateToIndex) forget(first int64) {
 }
 
 func (x *replicateToIndex) bytes() int64 {
-	if x.restricted == nil {
+	if x.restricted.IsEmpty() {
 		return 0
 	}
 	const perBlock = 64
@@ -123,10 +108,10 @@ func (x *replicateToIndex) bytes() int64 {
 // encode returns a snapshot's section: known from | unless there are none, bitmap of the restricted | to the end, region | bitmap.
 func (x *replicateToIndex) encode() []byte {
 	dst := stored.AppendInt(nil, x.knownFrom)
-	if x.restricted == nil {
+	if x.restricted.IsEmpty() {
 		return dst
 	}
-	dst = acks.AppendBitmap(dst, x.restricted)
+	dst = acks.AppendBitmap(dst, &x.restricted)
 	for _, region := range slices.Sorted(maps.Keys(x.listed)) {
 		dst = acks.AppendBitmap(stored.AppendBytes(dst, region), x.listed[region])
 	}
@@ -140,8 +125,11 @@ func (x *replicateToIndex) decode(section []byte) (err error) {
 	fields := stored.Read(section)
 	x.knownFrom = fields.Int()
 	if len(fields.Rest()) > 0 {
-		x.listed = map[string]*roaring64.Bitmap{}
-		x.restricted, err = acks.ReadBitmap(&fields)
+		restricted, err := acks.ReadBitmap(&fields)
+		if err != nil {
+			return err
+		}
+		x.restricted, x.listed = *restricted, map[string]*roaring64.Bitmap{}
 	}
 	for err == nil && len(fields.Rest()) > 0 {
 		region := fields.Text()

@@ -1,6 +1,7 @@
 package storage
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"encoding/json"
@@ -25,6 +26,11 @@ type Peer struct {
 	LocalReplicationList []string
 	// RetentionReport is nil unless the region has sent one, which version 1 does not.
 	RetentionReport *RetentionReport
+}
+
+// retentionReport returns an empty one for a region that has sent none.
+func (p Peer) retentionReport() RetentionReport {
+	return *cmp.Or(p.RetentionReport, &RetentionReport{})
 }
 
 // Peers is what is known of other regions, by name.
@@ -62,10 +68,8 @@ func (ps Peers) Holds(region string, marks Marks) bool {
 func (ps Peers) append(dst []byte) []byte {
 	dst = stored.AppendInt(dst, int64(len(ps)))
 	for region, p := range ps {
-		dst = stored.AppendInt(p.Marks.append(binary.AppendUvarint(stored.AppendBytes(dst, region), p.Incarnation)), int64(len(p.LocalReplicationList)))
-		for _, name := range p.LocalReplicationList {
-			dst = stored.AppendBytes(dst, name)
-		}
+		dst = p.Marks.append(binary.AppendUvarint(stored.AppendBytes(dst, region), p.Incarnation))
+		dst = stored.AppendList(dst, p.LocalReplicationList, stored.AppendBytes)
 	}
 	return dst
 }
@@ -73,11 +77,8 @@ func (ps Peers) append(dst []byte) []byte {
 func readPeers(fields *stored.Fields) Peers {
 	ps := Peers{}
 	for range fields.Count() {
-		region, p := fields.Text(), Peer{Incarnation: fields.Uint(), Marks: readMarks(fields)}
-		for range fields.Count() {
-			p.LocalReplicationList = append(p.LocalReplicationList, fields.Text())
-		}
-		ps[region] = p
+		region := fields.Text()
+		ps[region] = Peer{Incarnation: fields.Uint(), Marks: readMarks(fields), LocalReplicationList: stored.ReadList(fields, fields.Text)}
 	}
 	return ps
 }
@@ -134,18 +135,12 @@ func (rp *Replication) SetPeer(region string, p Peer) {
 	if sameList && before.Incarnation == p.Incarnation && maps.Equal(before.Marks, p.Marks) && before.RetentionReport.Equal(p.RetentionReport) {
 		return
 	}
-	if rp.reports == nil {
-		rp.reports = Peers{}
-	}
-	if rp.unsaved == nil {
-		rp.unsaved = map[string]time.Time{}
-	}
-	rp.reports[region] = p
+	setKey(&rp.reports, region, p)
 	rp.scanHandle.MarkActive()
 	if changed, waiting := rp.unsaved[region]; !sameList || (waiting && changed.IsZero()) {
-		rp.unsaved[region] = time.Time{} // a list is saved without delay
+		setKey(&rp.unsaved, region, time.Time{}) // a list is saved without delay
 	} else {
-		rp.unsaved[region] = time.Now()
+		setKey(&rp.unsaved, region, time.Now())
 	}
 }
 
@@ -297,12 +292,7 @@ func (lists OriginLists) Narrow(region string, marks Marks) Marks {
 }
 
 // OriginLists returns the lists as they are stored. It does not block.
-func (rp *Replication) OriginLists() OriginLists {
-	if lists := rp.lists.Load(); lists != nil {
-		return *lists
-	}
-	return nil
-}
+func (rp *Replication) OriginLists() OriginLists { return *cmp.Or(rp.lists.Load(), new(OriginLists)) }
 
 // SetOriginLists stores the lists, durably. One call may run at a time.
 func (rp *Replication) SetOriginLists(ctx context.Context, lists OriginLists) error {

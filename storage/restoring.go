@@ -38,7 +38,7 @@ type restorer struct {
 func (ls *Losses) newRestorer(ctx context.Context, id int64) (*restorer, error) {
 	loss, err := ls.service.ledgers.Loss(ctx, id)
 	r := &restorer{losses: ls, loss: loss}
-	if c := ls.chain.compacted.Load(); c != nil && c.Ledger == id {
+	if c := ls.chain.compacted.Load(); c.exists() && c.Ledger == id {
 		r.compacted = c
 	}
 	ls.mu.Lock()

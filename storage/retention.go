@@ -208,11 +208,8 @@ func ReadRetentionReport(fields *stored.Fields) *RetentionReport {
 	return &RetentionReport{Unneeded: readMarks(fields), Independent: fields.Byte() != 0, Missing: readSpans(fields), Compacted: readSpans(fields)}
 }
 
-func readSpans(fields *stored.Fields) (spans []Span) {
-	for left := fields.Count(); left > 0 && fields.Err() == nil; left-- {
-		spans = append(spans, Span{Origin: readOrigin(fields), First: fields.Uint(), Last: fields.Uint()})
-	}
-	return spans
+func readSpans(fields *stored.Fields) []Span {
+	return stored.ReadList(fields, func() Span { return Span{readOrigin(fields), fields.Uint(), fields.Uint()} })
 }
 
 // peerRetentionReport is a snapshot's section: for each peer that has sent one, region | report.

@@ -72,7 +72,8 @@ type chain struct {
 	segments   []*Segment
 	first, end int64
 	// readable is end, for those who cannot take mu.
-	readable  atomic.Int64
+	readable atomic.Int64
+	// compacted is noSurvivors if the log has no compacted ledger.
 	compacted atomic.Pointer[compactedLedger]
 }
 
@@ -100,7 +101,7 @@ func (c *chain) sealLast(marks Marks, r *logRecords, change cluster.Change) clus
 
 // lowestIndex returns the first index at which a cursor may stand.
 func (c *chain) lowestIndex(compacted bool) int64 {
-	if survivors := c.compacted.Load(); compacted && survivors != nil && survivors.Entries > 0 {
+	if survivors := c.compacted.Load(); compacted && survivors.Entries > 0 {
 		return min(survivors.nth(0), c.first)
 	}
 	return c.first
@@ -189,7 +190,7 @@ func (s *Service) readSegment(ctx context.Context, segment *Segment, from, end i
 
 // ledgerReader reads segments from the region's bookies.
 type ledgerReader struct {
-	ledgers *ledger.Client
+	service *Service
 	limiter readLimiter
 }
 
@@ -199,12 +200,11 @@ func (r *ledgerReader) read(ctx context.Context, s *Segment, first, end int64, m
 		return nil, err
 	}
 	defer leave()
-	return r.ledgers.Read(ctx, s.Ledger, first, end, maxBytes)
+	return r.service.ledgers.Read(ctx, s.Ledger, first, end, maxBytes)
 }
 
 func (r *ledgerReader) loss(ctx context.Context, s *Segment) ledger.Loss {
-	loss, _ := r.ledgers.Loss(ctx, s.Ledger) // then nothing is certain
-	return loss
+	return r.service.knownLoss(ctx, s.Ledger)
 }
 
 // readLimiter bounds the bytes that all logs are reading from bookies at one time. Readers take turns.

@@ -173,13 +173,13 @@ func (n sequenceIndex) snapshot() sequenceIndex {
 	return n
 }
 
-// forget drops extents that lie before an index, but for the latest of those that span a survivor of compaction. c may be nil.
+// forget drops extents that lie before an index, but for the latest of those that span a survivor of compaction.
 func (n sequenceIndex) forget(first int64, c *compactedLedger) {
 	for i := range n {
 		o := &n[i]
 		count := sort.Search(len(o.extents), func(i int) bool { return o.extent(i+1).index > first })
 		var kept []sequenceExtent
-		for j := 0; j < count && c != nil; j++ {
+		for j := 0; j < count; j++ {
 			if x := o.extents[j]; c.before(x.end()) > c.before(x.index) {
 				kept = append(kept, x)
 			}
@@ -267,10 +267,7 @@ func (n sequenceIndex) append(dst []byte) []byte {
 				dst = append(dst, 0)
 				continue
 			}
-			dst = stored.AppendInt(dst, extentSpan/8)
-			for _, word := range x.bitmap {
-				dst = binary.BigEndian.AppendUint64(dst, word)
-			}
+			dst, _ = binary.Append(stored.AppendInt(dst, extentSpan/8), binary.BigEndian, x.bitmap[:]) // fails only for other types
 		}
 	}
 	return dst
@@ -286,9 +283,7 @@ func readSequenceIndex(fields *stored.Fields) (n sequenceIndex) {
 			o.last = sequenceExtent{index: fields.Int(), number: fields.Uint(), count: fields.Int()}
 			if bitmap := fields.Bytes(); len(bitmap) == extentSpan/8 {
 				o.last.bitmap = new([extentSpan / 64]uint64)
-				for i := range o.last.bitmap {
-					o.last.bitmap[i] = binary.BigEndian.Uint64(bitmap[8*i:])
-				}
+				_, _ = binary.Decode(bitmap, binary.BigEndian, o.last.bitmap[:]) // its size is right
 			}
 		}
 		n = append(n, o)

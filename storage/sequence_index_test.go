@@ -42,7 +42,7 @@ func TestSequenceIndexAgreesWithTheEntries(t *testing.T) {
 		entries, n := drawLog(t)
 		end := int64(len(entries))
 		first := rapid.Int64Range(0, end).Draw(t, "first")
-		n.forget(first, nil)
+		n.forget(first, noSurvivors)
 		fields := stored.Read(n.snapshot().append(nil))
 		n = readSequenceIndex(&fields)
 

@@ -33,13 +33,9 @@ func (n SequenceSet) of(origin Origin) *acks.Set {
 }
 
 func (n *SequenceSet) put(origin Origin, set *acks.Set) {
-	if set == nil || (set.Floor() == firstSequence && !set.HasAcksAboveFloor()) {
-		return
+	if set != nil && (set.Floor() != firstSequence || set.HasAcksAboveFloor()) {
+		setKey(&n.sets, origin, set)
 	}
-	if n.sets == nil {
-		n.sets = map[Origin]*acks.Set{}
-	}
-	n.sets[origin] = set
 }
 
 // Add adds an origin's numbers from first to last.
@@ -65,7 +61,6 @@ func (n *SequenceSet) AddAll(other SequenceSet) {
 	}
 }
 
-// Empty reports whether the set has nothing.
 func (n SequenceSet) Empty() bool { return len(n.sets) == 0 }
 
 // Has reports whether the set has the whole of an entry.

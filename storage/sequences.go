@@ -166,7 +166,7 @@ func (sq *Sequences) FindNumber(origin Origin, number uint64) Location {
 	case !at.Exact:
 	case at.Next >= sq.chain.first:
 		at.Position, at.Held = sq.chain.positionOf(at.Next), true
-	case c != nil && c.Entries > 0 && c.indexes.Contains(uint64(at.Next)):
+	case c.Entries > 0 && c.indexes.Contains(uint64(at.Next)):
 		at.Position, at.Held = c.positionOf(at.Next), true
 	}
 	return at
@@ -282,12 +282,7 @@ func (s *Sequencer) AdmitCopy(e *Entry, own Origin, now time.Time) error {
 // seenInterval is how often an origin's entry lists all that its writer holds, and not only what has changed.
 const seenInterval = 64
 
-func (s *Sequencer) noteChanged(origin Origin) {
-	if s.changed == nil {
-		s.changed = Marks{}
-	}
-	s.changed[origin] = s.mark(origin)
-}
+func (s *Sequencer) noteChanged(origin Origin) { setKey(&s.changed, origin, s.mark(origin)) }
 
 // takeSeen returns the Seen of the log's next entry.
 func (s *Sequencer) takeSeen(e *Entry) Marks {

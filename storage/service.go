@@ -101,7 +101,7 @@ func open(ctx context.Context, opts Options, t timing) (*Service, error) {
 		ledgerSize: cmp.Or(opts.LedgerSize, 64<<20), cache: cache{budget: cmp.Or(opts.CacheSize, budget.Cache())},
 		tasks: tasks.NewGroup(), indexing: semaphore.NewWeighted(1),
 	}
-	s.evictor.service = s
+	s.evictor.service, s.ledgerReader.service = s, s
 	s.metrics = newMetrics(opts.Metrics, &s.cache)
 	if err := s.start(ctx, opts); err != nil {
 		_ = s.Close() // the first error is the one to tell
@@ -132,7 +132,6 @@ func (s *Service) start(ctx context.Context, opts Options) (err error) {
 	if err != nil {
 		return err
 	}
-	s.ledgerReader.ledgers = s.ledgers
 	s.ledgers.RegisterMetrics(opts.Metrics)
 	s.ledgers.ServeEvictions(s.tasks, &s.evictor)
 	if s.local != nil {

@@ -90,8 +90,7 @@ func (s *stateLog) loadLedger(ctx context.Context, id int64, apply func(whole bo
 	for next := int64(0); next < closed.Entries; {
 		entries, err := ledgers.Read(ctx, id, next, closed.Entries, replayBytes)
 		if err != nil {
-			loss, _ := ledgers.Loss(ctx, id) // the read's error is the one to tell
-			end, lost := loss.Run(next)
+			end, lost := s.service.knownLoss(ctx, id).Run(next)
 			if !lost {
 				return err
 			}
@@ -269,7 +268,6 @@ func (t *SubscriptionTombstones) Save(ctx context.Context, data []byte) error {
 	})
 }
 
-// rewrite saves them afresh.
 func (t *SubscriptionTombstones) rewrite(ctx context.Context) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -109,7 +109,7 @@ func (s *summary) add(e *Entry, own Origin) {
 // deliveryTimeRetention is how long a retained entry's time is kept once it has passed and every cursor has acked it.
 const deliveryTimeRetention = 24 * time.Hour
 
-// forget is given the log's first index, the first that some cursor has not acked, and the compacted ledger or nil.
+// forget is given the log's first index, the first that some cursor has not acked, and the compacted ledger.
 func (s *summary) forget(now time.Time, first, unacked int64, compacted *compactedLedger) {
 	s.hidden.RemoveRange(0, uint64(first))
 	s.sequenceIndex.forget(first, compacted)

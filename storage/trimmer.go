@@ -16,7 +16,7 @@ import (
 	"github.com/geminga-mq/geminga/storage/internal/volume"
 )
 
-// These properties keep a Trimmer's truncated and declared.
+// These properties keep the Truncated and Declared of TrimRules.
 const (
 	truncatedProperty = "truncated"
 	unneededProperty  = "unneededBelow"
@@ -43,8 +43,7 @@ type Trimmer struct {
 	retention    Retention
 	retentionSet bool
 	// These are described in TrimRules.
-	truncated, unneeded, declared, evictThrough int64
-	evictions                                   Evictions
+	unneeded, declared, evictThrough int64
 	// retentionReport is what RetentionReport last returned, and retentionReportBasis the state from which that was worked out.
 	retentionReport      *RetentionReport
 	retentionReportBasis retentionReportBasis
@@ -58,9 +57,8 @@ type hold struct {
 
 // load takes up what the head says. The log is being opened.
 func (tr *Trimmer) load() {
-	tr.truncated = tr.properties.index(truncatedProperty)
 	tr.declared = min(tr.properties.index(unneededProperty), tr.chain.end)
-	tr.unneeded, tr.evictions = tr.declared, tr.records.head.Load().Evictions
+	tr.unneeded = tr.declared
 }
 
 // SetRetention sets what is kept beyond what holds and peers need.
@@ -98,7 +96,7 @@ func (tr *Trimmer) unsubscribed() bool { return tr.retention.Unset && !tr.cursor
 func (tr *Trimmer) rules(now time.Time, except ...string) TrimRules {
 	return TrimRules{
 		Now: now, Retention: tr.retention, Needed: tr.needed(except...), Peers: tr.replication.view(),
-		Truncated: tr.truncated, Unneeded: tr.unneeded, Declared: tr.declared, EvictThrough: tr.evictThrough,
+		Truncated: tr.Truncated(), Unneeded: tr.unneeded, Declared: tr.declared, EvictThrough: tr.evictThrough,
 		Unsubscribed: tr.unsubscribed(), UnsubscribedRetention: tr.service.timing.unsubscribedRetention,
 	}
 }
@@ -113,36 +111,21 @@ func (tr *Trimmer) expired(now time.Time, except ...string) (TrimRules, []*Segme
 }
 
 // Truncated returns the index below which entries only wait to be deleted.
-func (tr *Trimmer) Truncated() int64 {
-	tr.mu.Lock()
-	defer tr.mu.Unlock()
-	return tr.truncated
-}
+func (tr *Trimmer) Truncated() int64 { return tr.properties.index(truncatedProperty) }
 
 // firstUntruncated returns the first index that does not only wait to be deleted. mu is held.
-func (tr *Trimmer) firstUntruncated() int64 { return max(tr.chain.first, tr.truncated) }
+func (tr *Trimmer) firstUntruncated() int64 { return max(tr.chain.first, tr.Truncated()) }
 
 // retentionFrom returns the index from which the log keeps entries that no cursor needs. mu is held.
 func (tr *Trimmer) retentionFrom() int64 {
 	if tr.retention.none() && !tr.unsubscribed() {
 		return math.MaxInt64
 	}
-	return tr.truncated
+	return tr.Truncated()
 }
 
 // unneededBelow returns the index below which no subscription may start. mu is held.
 func (tr *Trimmer) unneededBelow() int64 { return tr.unneeded }
-
-// truncate has retention keep nothing below an index, durably.
-func (tr *Trimmer) truncate(ctx context.Context, below int64) error {
-	if err := tr.properties.Set(ctx, truncatedProperty, strconv.FormatInt(max(below, tr.Truncated()), 10)); err != nil {
-		return err
-	}
-	tr.mu.Lock()
-	defer tr.mu.Unlock()
-	tr.truncated = max(tr.truncated, below)
-	return nil
-}
 
 // Retained returns the first index that the log keeps for its own region. What lies before it is there only for the peers.
 func (tr *Trimmer) Retained() int64 {
@@ -187,20 +170,20 @@ func (tr *Trimmer) trim(ctx context.Context, now time.Time) error {
 	for {
 		// They leave memory first, under the lock that a new cursor needs to claim them.
 		tr.mu.Lock()
-		change := tr.dropTrimmable(now, below)
-		first, evictions := tr.chain.first, tr.evictions
+		change, evicted := tr.dropTrimmable(now, below)
+		first := tr.chain.first
 		tr.mu.Unlock()
 		if len(change.Deletes) == 0 {
 			return nil
 		}
-		if _, err := tr.records.commitHead(ctx, change, func(h *headRecord) { h.Start, h.Evictions = first, evictions }); err != nil {
+		if _, err := tr.records.commitHead(ctx, change, func(h *headRecord) { h.Start, h.Evictions = first, h.Evictions.Plus(evicted) }); err != nil {
 			return err
 		}
 	}
 }
 
 // dropTrimmable takes some segments below an index out of the chain, and returns the change that deletes them. mu is held.
-func (tr *Trimmer) dropTrimmable(now time.Time, below int64) (change cluster.Change) {
+func (tr *Trimmer) dropTrimmable(now time.Time, below int64) (change cluster.Change, evicted Evictions) {
 	rules, expired := tr.expired(now)
 	count := 0
 	for _, s := range rules.Trimmable(expired[:min(len(expired), partsPerChange)]) {
@@ -210,14 +193,14 @@ func (tr *Trimmer) dropTrimmable(now time.Time, below int64) (change cluster.Cha
 		}
 		change.Deletes = append(change.Deletes, s.keys(tr.records)...)
 		if rules.awaitsSubscription(s) && s.Ledger <= tr.evictThrough {
-			tr.evictions = tr.evictions.Plus(Evictions{Entries: s.Entries, Bytes: s.Bytes, Last: now.UnixMilli()})
+			evicted = evicted.Plus(Evictions{Entries: s.Entries, Bytes: s.Bytes, Last: now.UnixMilli()})
 			tr.service.metrics.evictedEntries.Add(float64(s.Entries))
 		}
 		tr.chain.first = s.end()
 		count++
 	}
 	tr.chain.segments = slices.Delete(tr.chain.segments, 0, count)
-	return change
+	return change, evicted
 }
 
 // AwaitsSubscription reports whether, at a time, the log would still keep entries for a first subscription.
@@ -280,17 +263,12 @@ type Evictions struct {
 	Last int64 `json:"lastTimestamp"`
 }
 
-// Plus adds two counts.
 func (e Evictions) Plus(more Evictions) Evictions {
 	return Evictions{Entries: e.Entries + more.Entries, Bytes: e.Bytes + more.Bytes, Last: max(e.Last, more.Last)}
 }
 
 // Evictions returns what the log has lost to a lack of disk space.
-func (tr *Trimmer) Evictions() Evictions {
-	tr.mu.Lock()
-	defer tr.mu.Unlock()
-	return tr.evictions
-}
+func (tr *Trimmer) Evictions() Evictions { return tr.records.head.Load().Evictions }
 
 // evictor answers the bookies that are low on disk, for all of a node's logs.
 type evictor struct {

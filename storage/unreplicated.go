@@ -216,7 +216,7 @@ func (u *UnreplicatedCounter) CompareWithPeers() PeerComparison {
 	for region, restricted := range withheld {
 		p := reports[region]
 		marks[region] = p.heldMarks(region, v.sequenceIndex)
-		all, lost := v.beyond(marks[region]), v.toIndexes(p.missing(v.sequenceIndex), v.first).Bitmap(v.first)
+		all, lost := v.beyond(marks[region]), v.indexesOf(v.clip(p.retentionReport().Missing))
 		all.AndNot(hidden)
 		lost.AndNot(hidden)
 		lost.AndNot(restricted)
@@ -226,22 +226,21 @@ func (u *UnreplicatedCounter) CompareWithPeers() PeerComparison {
 		e.peers[region], reached = missingOnPeer{all, lost}, max(reached, own.Held(p.Marks))
 		e.unreplicated.And(all)
 	}
+	unreached := own.beyond(reached, v.sequenceIndex)
 	if !e.unreplicated.IsEmpty() {
-		e.unreplicated.AndNot(v.toIndexes(own.beyond(reached, v.sequenceIndex), v.first).Bitmap(v.first))
+		e.unreplicated.AndNot(v.indexesOf(unreached))
 	}
 	if !e.unreplicated.IsEmpty() {
 		owed.RemoveRange(0, uint64(peers.SkippedBelow))
 		wanted := roaring64.Or(owed, u.wanted(v.first, v.end))
-		if compacted != nil {
+		if compacted.exists() {
 			wanted.Or(v.survivorsNotCompactedBy(compacted, reports, withheld))
 		}
 		e.unreplicated.And(wanted)
 	}
-	if compacted != nil {
-		c := &survivorComparison{compacted, compacted.before(v.first), reports, marks, own.beyond(reached, v.sequenceIndex)}
-		if c.count > 0 && !compacted.directoryLost && !c.allHeld(v.through(v.first)) {
-			e.survivors = c
-		}
+	c := &survivorComparison{compacted, compacted.before(v.first), reports, marks, unreached}
+	if c.count > 0 && !compacted.directoryLost && !c.allHeld(v.through(v.first)) {
+		e.survivors = c
 	}
 	return e
 }
@@ -250,11 +249,14 @@ func (u *UnreplicatedCounter) CompareWithPeers() PeerComparison {
 func (v sequenceView) survivorsNotCompactedBy(c *compactedLedger, reports Peers, withheld map[string]*roaring64.Bitmap) *roaring64.Bitmap {
 	indexes := c.indexes.Clone()
 	for region, restricted := range withheld {
-		if h := reports[region].RetentionReport; h != nil {
-			indexes.AndNot(roaring64.AndNot(v.toIndexes(v.sequenceIndex.clip(h.Compacted), v.first).Bitmap(v.first), restricted))
-		}
+		covered := v.indexesOf(v.clip(reports[region].retentionReport().Compacted))
+		indexes.AndNot(roaring64.AndNot(covered, restricted))
 	}
 	return indexes
+}
+
+func (v sequenceView) indexesOf(numbers SequenceSet) *roaring64.Bitmap {
+	return v.toIndexes(numbers, v.first).Bitmap(v.first)
 }
 
 func indexRange(from, end int64) *roaring64.Bitmap {
@@ -274,14 +276,6 @@ func (p Peer) heldMarks(region string, n sequenceIndex) Marks {
 		}
 	}
 	return marks
-}
-
-// missing returns those numbers of a log that a peer has trimmed or passed over.
-func (p Peer) missing(n sequenceIndex) (numbers SequenceSet) {
-	if p.RetentionReport == nil {
-		return numbers
-	}
-	return n.clip(p.RetentionReport.Missing)
 }
 
 // clip returns those numbers of some spans that the log has reached.
@@ -311,7 +305,7 @@ func (v sequenceView) beyond(marks Marks) *roaring64.Bitmap {
 			before.Add(origin, marks[origin]+1, through)
 		}
 	}
-	return roaring64.Or(v.toIndexes(before, v.first).Bitmap(v.first), indexRange(cut, v.end))
+	return roaring64.Or(v.indexesOf(before), indexRange(cut, v.end))
 }
 
 // beyond returns the numbers of the log's own entries that follow a count.

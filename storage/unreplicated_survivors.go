@@ -12,9 +12,9 @@ import (
 // survivorBlockBytes bounds what has to be read of a compacted ledger where what a peer holds begins or ends.
 const survivorBlockBytes = 1 << 20
 
-// compactedSpans returns the numbers of the entries that a compacted ledger stands for. c may be nil.
+// compactedSpans returns the numbers of the entries that a compacted ledger stands for.
 func (s *summary) compactedSpans(c *compactedLedger) (spans []Span) {
-	if c == nil || c.directoryLost {
+	if !c.exists() || c.directoryLost {
 		return nil
 	}
 	if c.Covered != nil {
@@ -63,13 +63,11 @@ func (s Span) overlaps(other Span) bool {
 // holds reports whether a peer that has reached a mark holds all of a span, or none of it.
 func (p Peer) holds(s Span, mark uint64) (all, none bool) {
 	all, none = s.Last <= mark, s.First > mark
-	if p.RetentionReport == nil {
-		return all, none
-	}
-	for _, missing := range p.RetentionReport.Missing {
+	report := p.retentionReport()
+	for _, missing := range report.Missing {
 		if trimmed := (Span{s.Origin, max(s.First, missing.First), min(s.Last, missing.Last)}); s.overlaps(missing) {
-			all = all && slices.ContainsFunc(p.RetentionReport.Compacted, trimmed.within)
-			none = none || s.within(missing) && !slices.ContainsFunc(p.RetentionReport.Compacted, s.overlaps)
+			all = all && slices.ContainsFunc(report.Compacted, trimmed.within)
+			none = none || s.within(missing) && !slices.ContainsFunc(report.Compacted, s.overlaps)
 		}
 	}
 	return all, none
@@ -92,17 +90,6 @@ type survivorGroup struct {
 	local       bool
 	replicateTo []string
 	stats       messageStats
-}
-
-func groupOf(e *Entry) survivorGroup {
-	g := survivorGroup{Span{e.Origin, e.Sequence, e.Sequence}, e.Local, e.ReplicateTo, statsOf(e)}
-	if e.Surviving != nil {
-		g.stats.Messages = 0
-		for _, word := range e.Surviving {
-			g.stats.Messages += int64(bits.OnesCount64(word))
-		}
-	}
-	return g
 }
 
 // holds reports whether all of a group is held or counted elsewhere, or none of it. Both are false if that takes a closer look.
@@ -177,11 +164,21 @@ func (s *survivorCounter) count(ctx context.Context, service *Service, c *surviv
 	return total, nil
 }
 
+// eachGroup visits each entry of messages as a group of its own.
 func eachGroup(entries []Entry, visit func(survivorGroup)) {
 	for i := range entries {
-		if entries[i].Kind == Message {
-			visit(groupOf(&entries[i]))
+		e := &entries[i]
+		if e.Kind != Message {
+			continue
 		}
+		g := survivorGroup{Span{e.Origin, e.Sequence, e.Sequence}, e.Local, e.ReplicateTo, statsOf(e)}
+		if e.Surviving != nil {
+			g.stats.Messages = 0
+			for _, word := range e.Surviving {
+				g.stats.Messages += int64(bits.OnesCount64(word))
+			}
+		}
+		visit(g)
 	}
 }
 
