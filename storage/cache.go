@@ -25,11 +25,6 @@ func (t *tailCache) add(e *Entry) {
 	t.uncharged += int64(len(e.Data)) + 2*int64(unsafe.Sizeof(*e))
 }
 
-func (t *tailCache) takeUncharged() (size int64) {
-	size, t.uncharged = t.uncharged, 0
-	return size
-}
-
 func (t *tailCache) read(from int64, maxEntries, maxBytes int) []Entry {
 	run := t.entries.Items()
 	if len(run) == 0 || from < run[0].Index {

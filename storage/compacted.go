@@ -329,7 +329,7 @@ func (v CompactedView) NewCursor(ctx context.Context, name string, start int64, 
 
 // Seek is Cursor.Seek, likewise.
 func (v CompactedView) Seek(ctx context.Context, c *Cursor, index int64) error {
-	return c.seek(ctx, index, true)
+	return c.changeAndSave(ctx, func() { c.move(index, true) })
 }
 
 // Compaction drops a tombstone along with its key. A reader that had the key's value, and was away meanwhile, still

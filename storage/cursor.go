@@ -65,8 +65,6 @@ func (cs *cursorSet) add(c *Cursor) { setKey(&cs.byName, c.name, c) }
 
 func (cs *cursorSet) named(name string) *Cursor { return cs.byName[name] }
 
-func (cs *cursorSet) expectEarlyAcks() { cs.hasEarlyAcks = true }
-
 // all returns them in the order of their names.
 func (cs *cursorSet) all() []*Cursor {
 	return slices.SortedFunc(maps.Values(cs.byName), func(a, b *Cursor) int { return cmp.Compare(a.name, b.name) })
@@ -327,13 +325,12 @@ func (c *Cursor) drop(below int64, pass func(end int64) (news bool)) {
 }
 
 // Seek makes index the first unacked entry, and forgets every ack from there on.
-func (c *Cursor) Seek(ctx context.Context, index int64) error { return c.seek(ctx, index, false) }
-
-func (c *Cursor) seek(ctx context.Context, index int64, compacted bool) error {
-	return c.changeAndSave(ctx, func() { c.move(min(index, c.log.chain.readable.Load()), compacted) })
+func (c *Cursor) Seek(ctx context.Context, index int64) error {
+	return c.changeAndSave(ctx, func() { c.move(index, false) })
 }
 
 func (c *Cursor) move(index int64, compacted bool) {
+	index = min(index, c.log.chain.readable.Load())
 	if c.replicated != nil {
 		c.replicated.Lock()
 		defer c.replicated.Unlock()

@@ -168,7 +168,7 @@ func (c *Cursor) ApplyRemoteAcks(numbers SequenceSet) bool {
 	if !c.earlyAcks.Empty() {
 		c.earlyAcks = c.earlyAcks.Beyond(marks)
 		c.lastEarlyAcks = c.earlyAcks.Highest()
-		c.log.cursors.expectEarlyAcks()
+		c.log.cursors.hasEarlyAcks = true
 	}
 	var duplicates duplicateCopies
 	if !c.readCompacted {

@@ -23,12 +23,6 @@
 // of them calls a method, which says if the mutex is to be held. Only the [Log], which opens, tidies and closes the
 // parts, looks into them.
 //
-// # Three ways to name an entry
-//
-// Its index counts the log's entries from zero, and its [Position] is a ledger and an entry in that. Both hold only
-// in this region. Its [Origin] and sequence number are given by the region that first stored it, and are the same
-// everywhere. A log's mark for an origin is the highest of those numbers that it holds. A local entry has none.
-//
 // # Invariants
 //
 //   - An append succeeds only once it and all before it are synced on an ack quorum. Only such entries can be read.

@@ -42,15 +42,13 @@ func appendOriginalRefs(dst []byte, list []OriginalRef) []byte {
 	return dst
 }
 
-var errBadOriginalRef = errors.New("it names a duplicate message that lies outside its batch")
-
 // readOriginalRefs reads the list of an entry that has count messages.
 func readOriginalRefs(fields *stored.Fields, count int32) (list []OriginalRef, err error) {
 	next := func() int32 { return int32(min(fields.Uint(), wire.MaxBatch+1)) }
 	for range fields.Count() {
 		r := OriginalRef{Index: fields.Int(), At: next(), OriginalAt: next(), Length: next(), OriginalCount: next()}
 		if r.At+r.Length > count || r.OriginalAt+r.Length > r.OriginalCount || max(count, r.OriginalCount) > wire.MaxBatch {
-			return nil, errBadOriginalRef
+			return nil, errors.New("it names a duplicate message that lies outside its batch")
 		}
 		list = append(list, r)
 	}

@@ -256,10 +256,8 @@ func (n sequenceInference) number() (exact bool, passed Marks) {
 
 func (n sequenceInference) free(from, to int) (places []int) {
 	first, _ := slices.BinarySearch(n.unknown, from)
-	for _, i := range n.unknown[first:] {
-		if i >= to {
-			break
-		}
+	count, _ := slices.BinarySearch(n.unknown[first:], to)
+	for _, i := range n.unknown[first:][:count] {
 		if n.run[i].Local {
 			places = append(places, i)
 		}

@@ -33,18 +33,19 @@ type restorer struct {
 	// One of these is set, unless the ledger holds no messages of the log.
 	segment   *Segment
 	compacted *compactedLedger
+	count     int64 // of its entries
 }
 
 func (ls *Losses) newRestorer(ctx context.Context, id int64) (*restorer, error) {
 	loss, err := ls.service.ledgers.Loss(ctx, id)
 	r := &restorer{losses: ls, loss: loss}
 	if c := ls.chain.compacted.Load(); c.exists() && c.Ledger == id {
-		r.compacted = c
+		r.compacted, r.count = c, c.Entries
 	}
 	ls.mu.Lock()
 	defer ls.mu.Unlock()
 	if i := slices.IndexFunc(ls.chain.segments, func(s *Segment) bool { return s.Ledger == id }); i >= 0 {
-		r.segment = new(*ls.chain.segments[i])
+		r.segment, r.count = new(*ls.chain.segments[i]), ls.chain.segments[i].Entries
 	}
 	return r, err
 }
@@ -128,14 +129,8 @@ func covers(ranges []EntryRange, r EntryRange) bool {
 
 // each passes the lost messages to work, some at a time.
 func (r *restorer) each(work func([]lostEntry) error) error {
-	var count int64
-	if r.segment != nil {
-		count = r.segment.Entries
-	} else if r.compacted != nil {
-		count = r.compacted.Entries
-	}
 	for _, run := range r.loss.Entries {
-		for first, end := run.First, min(run.End, count); first < end; first += restoreEntries {
+		for first, end := run.First, min(run.End, r.count); first < end; first += restoreEntries {
 			if err := work(r.describe(first, min(first+restoreEntries, end))); err != nil {
 				return err
 			}

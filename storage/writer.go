@@ -179,7 +179,8 @@ func (w *logWriter) apply(event func()) (written *ledger.Writer) {
 func (w *logWriter) takeDelivery() (due delivery) {
 	if !w.delivering && len(w.due.outcomes) > 0 {
 		due, w.due, w.delivering = w.due, delivery{}, true
-		due.end, due.cached = w.chain.end, w.tail.takeUncharged()
+		due.end, due.cached = w.chain.end, w.tail.uncharged
+		w.tail.uncharged = 0
 	}
 	return due
 }
