@@ -317,19 +317,11 @@ var inactiveTopicsCodec = convertingCodec(
 			require(d.Seconds > 0 || d.Seconds == 0 && !d.Delete, "maxInactiveDurationSeconds must be 1 or more"))
 	})
 
-var offloadCodec = codec[map[string]any, map[string]any]{
-	encode: func(settings map[string]any) *map[string]any {
-		if settings == nil {
-			return nil
+func (settings Offload) check() error {
+	for key, value := range settings {
+		if strings.Contains(strings.ToLower(key), "secret") && value != nil && value != "" {
+			return errcode.Invalid.Errorf("leave out %.100s: nothing is offloaded, and whoever may read the policy would see it", key)
 		}
-		return &settings
-	},
-	decode: func(settings map[string]any) (map[string]any, error) {
-		for key, value := range settings {
-			if strings.Contains(strings.ToLower(key), "secret") && value != nil && value != "" {
-				return nil, errcode.Invalid.Errorf("leave out %.100s: nothing is offloaded, and whoever may read the policy would see it", key)
-			}
-		}
-		return settings, nil
-	},
+	}
+	return nil
 }

@@ -369,13 +369,11 @@ func (ts *Tombstones) Archive(ctx context.Context, tombstones []Tombstone) error
 }
 
 // unaffectedRegionCounts returns the counts in a topic's delete that name the regions which it did not affect.
-func unaffectedRegionCounts(r record.Record) map[string]int {
-	counts := maps.Clone(r.Counts)
-	maps.DeleteFunc(counts, func(name string, last int) bool {
-		return !strings.HasPrefix(name, lastPrefix) || uint64(last) == r.Generation[len(r.Generation)-1]
-	})
-	if len(counts) == 0 {
-		return nil
+func unaffectedRegionCounts(r record.Record) (counts map[string]int) {
+	for region, last := range countsUnder(r, lastPrefix) {
+		if uint64(last) != r.Generation[len(r.Generation)-1] {
+			counts = record.WithEntry(counts, lastPrefix+region, last)
+		}
 	}
 	return counts
 }

@@ -147,7 +147,7 @@ func (fs *Failovers) BeginMove(ctx context.Context, name names.Namespace, m Move
 		if f.UnfinishedMove() == nil {
 			f.LastMove = newMoveReport(fs.store.region, m, CatchingUp, cause)
 		}
-		f.LastMove = f.LastMove.withStage(HandingOver)
+		f.setStage(HandingOver)
 		f.Handover = &m
 		f.Forced = false
 		f.LastTarget = m.To
@@ -163,7 +163,7 @@ func (fs *Failovers) FinishMove(ctx context.Context, name names.Namespace, m Mov
 			return errcode.Conflict.Errorf("another admin has ended the move of namespace %s from %s to %s: run the command again", name, m.From, m.To)
 		}
 		f.completeMove(m)
-		f.LastMove = f.LastMove.withStage(Done)
+		f.setStage(Done)
 		return nil
 	})
 }
@@ -203,31 +203,28 @@ func (f *Failover) completeMove(m Move) {
 	f.Term.Forced = false
 	delete(f.Redirects, m.To)
 	if !m.Back {
-		f.Redirects[m.From] = m.To
+		f.Redirects = record.WithEntry(f.Redirects, m.From, m.To)
 	}
 }
 
 func (f *Failover) raiseEpoch(region string) {
 	last := highest(f.Epochs)
-	f.Epochs[region] = max(last, min(last+1, MaxFailoverEpoch))
+	f.Epochs = record.WithEntry(f.Epochs, region, max(last, min(last+1, MaxFailoverEpoch)))
 }
 
 func (fs *Failovers) change(ctx context.Context, name names.Namespace, change func(*Failover) error) error {
 	return fs.store.update(ctx, namespacePath(name), func(r record.Record) (record.Record, error) {
-		held := failoverOf(r)
-		f := held
-		f.Redirects, f.Epochs = map[string]string{}, map[string]int{}
-		maps.Copy(f.Redirects, held.Redirects)
-		maps.Copy(f.Epochs, held.Epochs)
+		f := failoverOf(r)
+		before := f.Term
 		if err := change(&f); err != nil {
 			return r, err
 		}
 		for region, epoch := range f.Epochs {
 			r = withCount(r, epochPrefix+region, epoch)
 		}
-		if held.Term.Home != "" {
+		if before.Home != "" {
 			f.Redirects = nil // it follows from the term
-			if f.Term.Number != held.Term.Number {
+			if f.Term.Number != before.Number {
 				r = fs.terms.withTerm(r, f.Term)
 			}
 		}
@@ -311,12 +308,9 @@ func newMoveReport(region string, m Move, stage MoveStage, cause MoveCause) *Mov
 	return &MoveReport{Move: m, MoveCause: cause, Stage: stage, Region: region, Time: time.Now().UTC()}
 }
 
-// withStage returns the report with another stage. A move that a node of version 1 has touched has no report.
-func (r *MoveReport) withStage(stage MoveStage) *MoveReport {
-	if r == nil {
-		return nil
+// setStage updates the report. A move that a node of version 1 has touched has none.
+func (f *Failover) setStage(stage MoveStage) {
+	if f.LastMove != nil {
+		f.LastMove.Stage = stage
 	}
-	next := *r
-	next.Stage = stage
-	return &next
 }

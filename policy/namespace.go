@@ -74,11 +74,10 @@ func (ns *Namespaces) Names(tenant string) (found []names.Namespace) {
 }
 
 func (ns *Namespaces) Get(name names.Namespace) (Namespace, bool) {
-	r, err := ns.store.find(namespacePath(name))
-	if err != nil {
-		return Namespace{}, false
+	if r, exists := ns.store.Find(namespacePath(name)); exists {
+		return ns.read(name, r), true
 	}
-	return ns.read(name, r), true
+	return Namespace{}, false
 }
 
 func (ns *Namespaces) read(name names.Namespace, r record.Record) Namespace {

@@ -126,14 +126,13 @@ func (ps *Partitions) Grow(ctx context.Context, topic names.Topic, count int) er
 	if err := checkPartitions(count); err != nil {
 		return err
 	}
-	return ps.store.write(ctx, func() (record.Record, error) {
-		r, err := ps.store.findOrNew(topicPath(topic))
+	return ps.store.update(ctx, topicPath(topic), func(r record.Record) (record.Record, error) {
 		if has := r.Counts[partitionsCount]; count < has {
 			return r, errcode.Invalid.Errorf("%s has %d partitions, and their number can only grow", topic, has)
 		}
-		if err == nil && ps.Count(topic) == 0 {
-			err = errcode.NotFound.Errorf("there is no partitioned topic %s", topic)
+		if ps.Count(topic) == 0 {
+			return r, errcode.NotFound.Errorf("there is no partitioned topic %s", topic)
 		}
-		return ps.withPartitions(r, count), err
+		return ps.withPartitions(r, count), nil
 	})
 }

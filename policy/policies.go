@@ -66,7 +66,7 @@ type Policies struct {
 	// These have no effect, and are kept for the tools that set them.
 	DeduplicationSnapshotInterval *int // seconds
 	AntiAffinityGroup             *string
-	Offload                       map[string]any
+	Offload                       *Offload
 	OffloadThresholdBytes         *int64
 	OffloadThresholdSeconds       *int64
 	OffloadDeletionLag            *int64 // milliseconds
@@ -156,6 +156,8 @@ type BookieAffinity struct {
 	Primary   string `json:"bookkeeperAffinityGroupPrimary"`
 	Secondary string `json:"bookkeeperAffinityGroupSecondary"`
 }
+
+type Offload map[string]any
 
 // Or returns p with each policy that it leaves unset taken from fallback. The result shares their values.
 func (p Policies) Or(fallback Policies) Policies {

@@ -32,7 +32,7 @@ func TestEveryPolicyIsStoredAndInherited(t *testing.T) {
 		SchemaStrategy: new(policy.Backward), LegacySchemaStrategy: new("Forward"), AutoUpdateSchema: new(false), SchemaRequired: new(true),
 		SubscribeRate: &policy.SubscribeRate{Times: 1, Seconds: 2}, DeduplicationSnapshotInterval: new(8), AntiAffinityGroup: new("g"),
 		BookieAffinity: &policy.BookieAffinity{Primary: "n1"}, Properties: map[string]string{"a/b": ""},
-		Offload: map[string]any{"driver": "none"}, OffloadThresholdBytes: new(int64(1)), OffloadThresholdSeconds: new(int64(2)), OffloadDeletionLag: new(int64(3)),
+		Offload: &policy.Offload{"driver": "none"}, OffloadThresholdBytes: new(int64(1)), OffloadThresholdSeconds: new(int64(2)), OffloadDeletionLag: new(int64(3)),
 	}
 	// A policy that is not named above takes the example in its declaration.
 	examples := policy.Values{}

@@ -50,8 +50,8 @@ type Regions struct{ store *store }
 func (rs *Regions) Names() []string { return rs.store.Children(nil, regionPrefix) }
 
 func (rs *Regions) Get(name string) (Region, bool) {
-	r, err := rs.store.find(regionPath(name))
-	if err != nil {
+	r, exists := rs.store.Find(regionPath(name))
+	if !exists {
 		return Region{}, false
 	}
 	return Region{

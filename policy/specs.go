@@ -309,7 +309,7 @@ var specs = []Spec{
 	},
 	{
 		Name: "offloadPolicies", Description: "where to offload, which is only stored",
-		field:         bind(func(p *Policies) *map[string]any { return &p.Offload }, offloadCodec),
+		field:         bind(func(p *Policies) **Offload { return &p.Offload }, plainCodec(Offload.check)),
 		AlsoRemovedAt: "removeOffloadPolicies", ObjectKey: "offload_policies", Example: `{"managedLedgerOffloadDriver": "aws-s3"}`, MayBeEmpty: true, Secret: true,
 	},
 	{

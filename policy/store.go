@@ -74,12 +74,11 @@ func parentKey(key string) string {
 	return ""
 }
 
-func pathOf(key string) (path record.Path) {
-	for ; key != ""; key = parentKey(key) {
-		path = append(path, key)
+func pathOf(key string) record.Path {
+	if key == "" {
+		return nil
 	}
-	slices.Reverse(path)
-	return path
+	return append(pathOf(parentKey(key)), key)
 }
 
 // Programs written for Pulsar compare these two sentences in full.

@@ -53,8 +53,8 @@ type Tenants struct {
 func (ts *Tenants) Names() []string { return ts.store.Children(nil, tenantPrefix) }
 
 func (ts *Tenants) Get(name string) (Tenant, bool) {
-	r, err := ts.store.find(tenantPath(name))
-	if err != nil {
+	r, exists := ts.store.Find(tenantPath(name))
+	if !exists {
 		return Tenant{}, false
 	}
 	return Tenant{

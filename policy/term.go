@@ -201,7 +201,7 @@ func (f *Failover) applyTerm(t Term) {
 	// A home that was cut off may have begun a move after it was replaced.
 	if m := f.UnfinishedMove(); m != nil && m.From != t.Home {
 		f.Handover = nil
-		f.LastMove = f.LastMove.withStage(Cancelled)
+		f.setStage(Cancelled)
 	}
 }
 

@@ -77,7 +77,7 @@ func (s *Service) receiveAckUpdate(from geo.Address, payload []byte) {
 		generation: frame.generation,
 		forwarded:  from.Region != frame.from.Region, hasLocalList: frame.hasLocalList,
 		handle:  func(t *Topic) { t.subscriptions.enqueue(frame) },
-		refuse:  func(why error) { s.refuseAckUpdate(frame, why) },
+		refuse:  func(why error) { s.respondToAckUpdate(frame, progress.Response{}, why) },
 		forward: func(to geo.Address) { s.links.Send(to, ackUpdateService, payload) },
 	})
 }
@@ -90,13 +90,11 @@ func (s *Service) receiveAckResponse(from geo.Address, payload []byte) {
 	}
 }
 
-func (s *Service) respondToAckUpdate(update *ackFrame, r progress.Response) {
+// respondToAckUpdate sends the refusal, if there is one, and otherwise the response.
+func (s *Service) respondToAckUpdate(update *ackFrame, r progress.Response, refusal error) {
+	if refusal != nil {
+		r = progress.Response{UpdateID: update.updateID, Outcome: progress.Refused, Refusal: fmt.Sprintf("%s refuses: %v", s.links.Self().Region, refusal)}
+	}
 	frame := ackFrame{topic: update.topic, subscription: update.subscription, from: s.links.Self()}
 	s.links.Send(update.from, ackResponseService, r.Append(frame.appendHeader(nil)))
-}
-
-func (s *Service) refuseAckUpdate(update *ackFrame, why error) {
-	s.respondToAckUpdate(update, progress.Response{
-		UpdateID: update.updateID, Outcome: progress.Refused, Refusal: fmt.Sprintf("%s refuses: %v", s.links.Self().Region, why),
-	})
 }

@@ -3,9 +3,11 @@ package replicator
 import (
 	"context"
 	"fmt"
+	"maps"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/storage"
 )
 
 const (
@@ -19,8 +21,8 @@ const (
 type catchUp struct {
 	lease any
 	began time.Time
-	// held is the sum of the log's marks, which last rose at movedAt.
-	held    uint64
+	// marks are the log's, which last rose at movedAt.
+	marks   storage.Marks
 	movedAt time.Time
 	done    bool
 }
@@ -60,12 +62,8 @@ func (pr *protocol) caughtUp(now time.Time, lease any, up func(region string) bo
 	if c.done {
 		return true, nil
 	}
-	var held uint64
-	for _, mark := range marks {
-		held += mark
-	}
-	if held > c.held {
-		c.held, c.movedAt = held, now
+	if !maps.Equal(marks, c.marks) {
+		c.marks, c.movedAt = marks, now
 	}
 	for _, s := range pr.streams {
 		if !s.isPeer || !up(s.region) {

@@ -12,7 +12,7 @@
 //     may lose anything, either end may crash at any moment, and any region may relay what it holds.
 //   - An entry is stored after every entry that its writer held (holdback.go).
 //   - Only the region that lacks entries decides to skip them, and records that as a gap (gaps.go).
-//   - No sequence number is given out twice, even after a restore from a backup (origin_check.go).
+//   - No sequence number is given out twice, even after a restore from a backup (origin.go).
 //   - A region that a message is not meant for gets a placeholder, with the sequence number and no content.
 //   - A peer is sent neither entries nor marks until it has confirmed every replicated subscription (pausedPeers).
 //

@@ -8,6 +8,7 @@ import (
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/internal/version"
+	"github.com/geminga-mq/geminga/replicator/internal/codec"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -79,9 +80,9 @@ func (st *logState) appendTrailer(dst []byte) []byte {
 	if st.retentionReport == nil {
 		return dst
 	}
-	trailer := stored.AppendInt(appendMarks(st.retentionReport.Append(nil), st.earlierOrigins), int64(len(st.lists)))
+	trailer := stored.AppendInt(codec.AppendMarks(st.retentionReport.Append(nil), st.earlierOrigins), int64(len(st.lists)))
 	for origin, localList := range st.lists {
-		trailer = appendList(appendOrigin(trailer, origin), localList, stored.AppendBytes)
+		trailer = stored.AppendList(codec.AppendOrigin(trailer, origin), localList, stored.AppendBytes)
 	}
 	return stored.AppendBytes(dst, stored.AppendBool(trailer, st.hasGlobalList))
 }
@@ -93,11 +94,11 @@ func (st *logState) readTrailer(frame *stored.Fields) error {
 	}
 	f := stored.Read(frame.Bytes())
 	st.retentionReport = storage.ReadRetentionReport(&f)
-	st.earlierOrigins = readMarks(&f)
+	st.earlierOrigins = codec.ReadMarks(&f)
 	st.lists = storage.OriginLists{}
 	for left := f.Count(); left > 0 && f.Err() == nil; left-- {
-		origin := readOrigin(&f)
-		st.lists[origin] = readList(&f, (*stored.Fields).Text)
+		origin := codec.ReadOrigin(&f)
+		st.lists[origin] = stored.ReadList(&f, f.Text)
 	}
 	st.hasGlobalList = f.Bool()
 	return f.Err()
@@ -169,53 +170,8 @@ type appendResponse struct {
 	received storage.Marks
 }
 
-func appendList[T any](dst []byte, list []T, appendItem func([]byte, T) []byte) []byte {
-	dst = stored.AppendInt(dst, int64(len(list)))
-	for _, item := range list {
-		dst = appendItem(dst, item)
-	}
-	return dst
-}
-
-// readList returns nil for an empty list.
-func readList[T any](f *stored.Fields, readItem func(*stored.Fields) T) (list []T) {
-	for left := f.Count(); left > 0 && f.Err() == nil; left-- {
-		list = append(list, readItem(f))
-	}
-	return list
-}
-
-func appendOrigin(dst []byte, o storage.Origin) []byte {
-	return binary.AppendUvarint(stored.AppendBytes(dst, o.Region), o.Incarnation)
-}
-
-func readOrigin(f *stored.Fields) storage.Origin {
-	return storage.Origin{Region: f.Text(), Incarnation: f.Uint()}
-}
-
-func appendMarks(dst []byte, marks storage.Marks) []byte {
-	dst = stored.AppendInt(dst, int64(len(marks)))
-	for origin, mark := range marks {
-		dst = binary.AppendUvarint(appendOrigin(dst, origin), mark)
-	}
-	return dst
-}
-
-func readMarks(f *stored.Fields) storage.Marks {
-	marks := storage.Marks{}
-	for range f.Count() {
-		origin := readOrigin(f)
-		marks[origin] = f.Uint()
-	}
-	return marks
-}
-
 func appendUnavailable(dst []byte, h unavailableRange) []byte {
-	return stored.AppendBool(binary.AppendUvarint(binary.AppendUvarint(appendOrigin(dst, h.origin), h.after), h.through), h.originExpected)
-}
-
-func readUnavailable(f *stored.Fields) unavailableRange {
-	return unavailableRange{origin: readOrigin(f), after: f.Uint(), through: f.Uint(), originExpected: f.Bool()}
+	return stored.AppendBool(binary.AppendUvarint(binary.AppendUvarint(codec.AppendOrigin(dst, h.origin), h.after), h.through), h.originExpected)
 }
 
 func (h *frameHeader) append(dst []byte) []byte {
@@ -224,13 +180,13 @@ func (h *frameHeader) append(dst []byte) []byte {
 		format = version.V2
 	}
 	dst = binary.AppendUvarint(stored.AppendBytes(append(dst, format), h.topic), h.serial)
-	dst = binary.AppendUvarint(appendMarks(dst, h.sent), h.incarnation)
-	dst = appendList(appendMarks(appendMarks(dst, h.marks), h.gapEnds), h.localList, stored.AppendBytes)
+	dst = binary.AppendUvarint(codec.AppendMarks(dst, h.sent), h.incarnation)
+	dst = stored.AppendList(codec.AppendMarks(codec.AppendMarks(dst, h.marks), h.gapEnds), h.localList, stored.AppendBytes)
 	ranges := slices.Clip(h.unavailable)
 	for origin, number := range h.acked {
 		ranges = append(ranges, unavailableRange{origin: origin, after: number, through: number})
 	}
-	return appendList(appendList(stored.AppendBool(dst, h.isSender), ranges, appendUnavailable), h.wants, appendOrigin)
+	return stored.AppendList(stored.AppendList(stored.AppendBool(dst, h.isSender), ranges, appendUnavailable), h.wants, codec.AppendOrigin)
 }
 
 func readHeader(f *stored.Fields) (frameHeader, error) {
@@ -238,16 +194,19 @@ func readHeader(f *stored.Fields) (frameHeader, error) {
 	if err := frameFormat.Check(format); err != nil {
 		return frameHeader{}, err
 	}
-	h := frameHeader{isV2: format >= version.V2, topic: f.Text(), serial: f.Uint(), sent: readMarks(f), logState: logState{
-		incarnation: f.Uint(), marks: readMarks(f), gapEnds: readMarks(f), localList: readList(f, (*stored.Fields).Text),
-		isSender: f.Bool(), unavailable: readList(f, readUnavailable), wants: readList(f, readOrigin),
+	h := frameHeader{isV2: format >= version.V2, topic: f.Text(), serial: f.Uint(), sent: codec.ReadMarks(f), logState: logState{
+		incarnation: f.Uint(), marks: codec.ReadMarks(f), gapEnds: codec.ReadMarks(f), localList: stored.ReadList(f, f.Text),
+		isSender: f.Bool(),
 	}}
-	h.unavailable = slices.DeleteFunc(h.unavailable, func(empty unavailableRange) bool {
-		if empty.after == empty.through {
-			raiseMark(&h.acked, empty.origin, empty.through)
+	for left := f.Count(); left > 0 && f.Err() == nil; left-- {
+		r := unavailableRange{origin: codec.ReadOrigin(f), after: f.Uint(), through: f.Uint(), originExpected: f.Bool()}
+		if r.after == r.through {
+			raiseMark(&h.acked, r.origin, r.through)
+		} else {
+			h.unavailable = append(h.unavailable, r)
 		}
-		return empty.after == empty.through
-	})
+	}
+	h.wants = stored.ReadList(f, func() storage.Origin { return codec.ReadOrigin(f) })
 	return h, nil
 }
 
@@ -264,10 +223,10 @@ func (req *appendRequest) encode() (parts [][]byte) {
 		}
 	}
 	data := stored.AppendBytes(stored.AppendBytes(req.append(make([]byte, 0, size)), req.from.Region), req.from.Node)
-	data = appendList(appendOrigin(stored.AppendBytes(data, req.generation), req.origin), req.originLocalList, stored.AppendBytes)
+	data = stored.AppendList(codec.AppendOrigin(stored.AppendBytes(data, req.generation), req.origin), req.originLocalList, stored.AppendBytes)
 	data = stored.AppendBytes(data, req.schemas)
 	if req.isV2 {
-		data = appendList(data, req.dependencies, appendDependency)
+		data = stored.AppendList(data, req.dependencies, appendDependency)
 	}
 	data = stored.AppendInt(data, int64(len(req.entries)))
 	for i := range req.entries {
@@ -283,18 +242,14 @@ func (req *appendRequest) encode() (parts [][]byte) {
 }
 
 func appendDependency(dst []byte, d dependency) []byte {
-	return binary.AppendUvarint(appendOrigin(binary.AppendUvarint(dst, d.from), d.origin), d.mark)
-}
-
-func readDependency(f *stored.Fields) dependency {
-	return dependency{from: f.Uint(), origin: readOrigin(f), mark: f.Uint()}
+	return binary.AppendUvarint(codec.AppendOrigin(binary.AppendUvarint(dst, d.from), d.origin), d.mark)
 }
 
 func (req *appendRequest) appendEntryHeader(dst []byte, e *storage.Entry) []byte {
 	kind := len(dst)
 	dst = binary.AppendUvarint(append(dst, byte(e.Kind)), e.Sequence)
 	dst = stored.AppendInts(dst, e.Time, int64(e.Count))
-	dst = appendList(dst, e.ReplicateTo, stored.AppendBytes)
+	dst = stored.AppendList(dst, e.ReplicateTo, stored.AppendBytes)
 	if !req.isV2 {
 		return dst
 	}
@@ -307,7 +262,7 @@ func (req *appendRequest) appendEntryHeader(dst []byte, e *storage.Entry) []byte
 	}
 	if len(e.Seen) > 0 {
 		dst[kind] |= flagSeen
-		dst = appendMarks(dst, e.Seen)
+		dst = codec.AppendMarks(dst, e.Seen)
 	}
 	if e.Producer != "" {
 		dst[kind] |= flagProducer
@@ -329,7 +284,7 @@ func (req *appendRequest) readEntry(f *stored.Fields) storage.Entry {
 	}
 	e := storage.Entry{
 		Origin: req.origin, Kind: storage.Kind(kind), Sequence: f.Uint(), Time: f.Int(), Count: int32(f.Int()),
-		ReplicateTo: readList(f, (*stored.Fields).Text), Resent: flags&flagResent != 0, ExplicitIDs: flags&flagExplicitIDs != 0,
+		ReplicateTo: stored.ReadList(f, f.Text), Resent: flags&flagResent != 0, ExplicitIDs: flags&flagExplicitIDs != 0,
 	}
 	if flags&flagStamped != 0 {
 		e.Stamp = e.Time
@@ -338,7 +293,7 @@ func (req *appendRequest) readEntry(f *stored.Fields) storage.Entry {
 		e.Stamp = e.Time + f.Int()
 	}
 	if flags&flagSeen != 0 {
-		if marks := readMarks(f); len(marks) > 0 {
+		if marks := codec.ReadMarks(f); len(marks) > 0 {
 			e.Seen = marks
 		}
 	}
@@ -369,21 +324,23 @@ func decodeAppendRequest(data []byte) (*appendRequest, error) {
 		frameHeader: h,
 		from:        geo.Address{Region: f.Text(), Node: f.Text()},
 		generation:  f.Text(),
-		origin:      readOrigin(&f),
+		origin:      codec.ReadOrigin(&f),
 	}
-	req.originLocalList, req.schemas = readList(&f, (*stored.Fields).Text), f.Bytes()
+	req.originLocalList, req.schemas = stored.ReadList(&f, f.Text), f.Bytes()
 	if req.isV2 {
-		req.dependencies = readList(&f, readDependency)
+		req.dependencies = stored.ReadList(&f, func() dependency {
+			return dependency{from: f.Uint(), origin: codec.ReadOrigin(&f), mark: f.Uint()}
+		})
 	}
-	req.entries = readList(&f, req.readEntry)
+	req.entries = stored.ReadList(&f, func() storage.Entry { return req.readEntry(&f) })
 	return req, wrapDamaged(req.readTrailer(&f))
 }
 
 func (resp *appendResponse) encode() []byte {
-	data := appendOrigin(stored.AppendBytes(resp.append(make([]byte, 0, 256)), resp.refusal), resp.redundant)
+	data := codec.AppendOrigin(stored.AppendBytes(resp.append(make([]byte, 0, 256)), resp.refusal), resp.redundant)
 	data = stored.AppendBool(data, resp.paused)
 	if resp.isV2 {
-		data = appendMarks(data, resp.received)
+		data = codec.AppendMarks(data, resp.received)
 	}
 	return resp.appendTrailer(data)
 }
@@ -394,9 +351,9 @@ func decodeAppendResponse(data []byte) (*appendResponse, error) {
 	if err != nil {
 		return nil, err
 	}
-	resp := &appendResponse{frameHeader: h, refusal: f.Text(), redundant: readOrigin(&f), paused: f.Byte() != 0}
+	resp := &appendResponse{frameHeader: h, refusal: f.Text(), redundant: codec.ReadOrigin(&f), paused: f.Byte() != 0}
 	if resp.isV2 {
-		resp.received = readMarks(&f)
+		resp.received = codec.ReadMarks(&f)
 	}
 	return resp, wrapDamaged(resp.readTrailer(&f))
 }

@@ -158,15 +158,9 @@ func sizeOf(entries []storage.Entry) (size int) {
 }
 
 func (s *peerStream) holdback(origin storage.Origin) *holdbackQueue {
-	for _, q := range s.heldBack {
-		if q.origin == origin {
-			return q
-		}
-	}
-	return nil
+	return find(s.heldBack, func(q *holdbackQueue) bool { return q.origin == origin })
 }
 
-// heldBackSize returns the bytes of all entries that are held back.
 func (pr *protocol) heldBackSize() (size int) {
 	for _, s := range pr.streams {
 		for _, q := range s.heldBack {

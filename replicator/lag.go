@@ -56,8 +56,7 @@ type lagTracker struct {
 	// caughtUp says that nothing followed the point. timeEstimated says that the point's time is that of the entry
 	// before it.
 	caughtUp, timeEstimated bool
-	reading                 bool
-	retryAt                 time.Time
+	pendingIO
 }
 
 func (lag *lagTracker) onAcked(f inflightRequest) {
@@ -83,24 +82,21 @@ func (s *sender) updateLag(now time.Time) {
 	}
 	current := lag.valid && lag.mark == acked
 	dated := !lag.timeEstimated && (lag.point.Time != 0 || ost.through <= lag.point.Sequence)
-	if lag.reading || now.Before(lag.retryAt) {
+	if lag.running || now.Before(lag.retryAt) {
 		return
 	}
 	if current && (len(ost.inflight) > 0 || (dated && lag.point.Index >= log.Replication.ReadStartAfter(ost.origin, ost.acked.sequence))) {
 		return
 	}
 	earlier := lag.point
-	lag.reading = s.tasks.Go(func(ctx context.Context) {
+	lag.running = s.tasks.Go(func(ctx context.Context) {
 		point, err := log.Replication.Locate(ctx, acked, earlier)
 		s.topic.update(func(pr *protocol, now time.Time) {
-			switch {
-			case err != nil:
-				lag.retryAt = now.Add(maxRetryDelay)
-			case !lag.valid || lag.mark != pr.ownProgress(s.stream).held || lag.mark == acked:
+			lag.finish(now, err)
+			if err == nil && (!lag.valid || lag.mark != pr.ownProgress(s.stream).held || lag.mark == acked) {
 				lag.point, lag.mark, lag.valid = point, acked, true
 				lag.caughtUp, lag.timeEstimated = false, false
 			}
-			lag.reading = false
 		})
 	})
 }

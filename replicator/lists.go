@@ -18,9 +18,8 @@ import (
 type originListState struct {
 	// wanted is what the log is to store. It is nil until it has been read from the log. It is replaced, never
 	// modified.
-	wanted  storage.OriginLists
-	storing bool
-	retryAt time.Time
+	wanted storage.OriginLists
+	pendingIO
 }
 
 var errListUnsaved = errors.New("it is storing the replication list of the entries' origin")
@@ -112,26 +111,15 @@ func (pr *protocol) admitList(req *appendRequest) error {
 	}
 	pr.narrowList(req.origin, req.originLocalList)
 	wanted, bound := pr.wantedLists()[req.origin]
-	if stored, is := pr.log.OriginLists()[req.origin]; bound && (pr.lists.storing || !is || !slices.Equal(wanted, stored)) {
+	if stored, is := pr.log.OriginLists()[req.origin]; bound && (pr.lists.running || !is || !slices.Equal(wanted, stored)) {
 		return errListUnsaved
 	}
 	return nil
 }
 
 func (pr *protocol) checkLists(now time.Time, a *actions) {
-	switch wanted := pr.wantedLists(); {
-	case pr.lists.storing || maps.EqualFunc(wanted, pr.log.OriginLists(), slices.Equal):
-	case now.Before(pr.lists.retryAt):
-		a.wakeAt(pr.lists.retryAt)
-	default:
-		pr.lists.storing, a.lists = true, wanted
-	}
-}
-
-func (pr *protocol) listsStored(now time.Time, err error) {
-	pr.lists.storing = false
-	if err != nil {
-		pr.lists.retryAt = now.Add(maxRetryDelay)
+	if wanted := pr.wantedLists(); !maps.EqualFunc(wanted, pr.log.OriginLists(), slices.Equal) && pr.lists.mayStart(now, a) {
+		pr.lists.running, a.lists = true, wanted
 	}
 }
 
@@ -139,13 +127,10 @@ func (pr *protocol) listsStored(now time.Time, err error) {
 // has. The wait is bounded because the list may not apply here, as after the topic was deleted in this region alone.
 const globalListWait = time.Minute
 
-// checkGlobalList keeps a region that has been rebuilt or added from taking entries, and so from relaying them, before
+// awaitsGlobalList keeps a region that has been rebuilt or added from taking entries, and so from relaying them, before
 // it has the topic's global replication list. That is a topic policy, and arrives separately.
-func (t *Topic) checkGlobalList(req *appendRequest) error {
-	if req.hasGlobalList && len(req.entries) > 0 && !t.hasGlobalList.Load() && time.Since(time.UnixMilli(t.log.Created())) < globalListWait {
-		return errors.New("it has yet to get the topic's replication list")
-	}
-	return nil
+func (t *Topic) awaitsGlobalList(req *appendRequest) bool {
+	return req.hasGlobalList && len(req.entries) > 0 && !t.hasGlobalList.Load() && time.Since(time.UnixMilli(t.log.Created())) < globalListWait
 }
 
 // storeLists has the log store what the protocol has asked for.
@@ -155,6 +140,6 @@ func (t *Topic) storeLists(lists storage.OriginLists) {
 		if err != nil && ctx.Err() == nil {
 			t.service.logger.Warn("a topic takes no copies of an origin until its replication list is stored", "topic", t.name, "error", err)
 		}
-		t.update(func(pr *protocol, now time.Time) { pr.listsStored(now, err) })
+		t.update(func(pr *protocol, now time.Time) { pr.lists.finish(now, err) })
 	})
 }

@@ -161,7 +161,6 @@ func (b Barrier) ReachedBy(region string) bool {
 	behind := func(ost *originStream) bool {
 		return ost.behind() && (ost.origin.Region == self || ost.acked.sequence < b.marks[ost.origin])
 	}
-	replicated, _ := b.topic.subscriptions.all()
 	return b.topic.peerHolds(region, behind) &&
-		!slices.ContainsFunc(replicated, func(sub *replicatedSubscription) bool { return !sub.peerStatus(region).ReachedBarrier })
+		!slices.ContainsFunc(b.topic.subscriptions.all(), func(sub *replicatedSubscription) bool { return !sub.peerStatus(region).ReachedBarrier })
 }

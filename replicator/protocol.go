@@ -92,11 +92,35 @@ func earliest(soFar, at time.Time) time.Time {
 	return soFar
 }
 
+// pendingIO tracks work on the log that is done one at a time, and tried again after a pause if it fails.
+type pendingIO struct {
+	running bool
+	retryAt time.Time
+}
+
+func (p *pendingIO) mayStart(now time.Time, a *actions) bool {
+	if !p.running && now.Before(p.retryAt) {
+		a.wakeAt(p.retryAt)
+		return false
+	}
+	return !p.running
+}
+
+func (p *pendingIO) finish(now time.Time, err error) {
+	p.running = false
+	if err != nil {
+		p.retryAt = now.Add(maxRetryDelay)
+	}
+}
+
 func (pr *protocol) stream(region string) *peerStream {
-	for _, s := range pr.streams {
-		if s.region == region {
-			return s
-		}
+	return find(pr.streams, func(s *peerStream) bool { return s.region == region })
+}
+
+// find returns the first item that matches, or nil.
+func find[T any](items []*T, matches func(*T) bool) *T {
+	if i := slices.IndexFunc(items, matches); i >= 0 {
+		return items[i]
 	}
 	return nil
 }

@@ -195,8 +195,8 @@ func (t *Topic) checkAdmitted(req *appendRequest) error {
 	if t.unlisted.Load() && req.localList == nil {
 		return ErrUnlisted
 	}
-	if err := t.checkGlobalList(req); err != nil {
-		return err
+	if t.awaitsGlobalList(req) {
+		return errors.New("it has yet to get the topic's replication list")
 	}
 	if t.hooks.Admit != nil {
 		if err := t.hooks.Admit(); err != nil {

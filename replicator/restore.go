@@ -91,12 +91,7 @@ func (t *Topic) PrepareRestored(held []storage.Entry, origin storage.Origin) (ad
 // Suspend has no entries sent to any peer, for the given reason, until it is called with nil.
 func (t *Topic) Suspend(reason error) { t.suspended.Store(&reason) }
 
-func (t *Topic) suspension() error {
-	if reason := t.suspended.Load(); reason != nil {
-		return *reason
-	}
-	return nil
-}
+func (t *Topic) suspension() error { return *t.suspended.Load() }
 
 // readEntries carries out a readRequest. An entry that cannot be read holds up only a stream that has yet to send it.
 func (t *Topic) readEntries(ctx context.Context, e readRequest, maxEntries, maxBytes int) ([]storage.Entry, error) {

@@ -130,7 +130,7 @@ func (s *sender) sendNext() {
 		}
 	}
 	s.tasks.Go(func(ctx context.Context) {
-		s.pause.wait(ctx)
+		tasks.AwaitAtMost(ctx, s.pause.replaced, time.Until(s.pause.until))
 		// It waits for the peer's window before it reads, so that waiting senders hold no entries.
 		reserved, err := s.reserve(ctx, 0, maxBytes, t.log.BytesFrom(next.from) <= int64(quiet))
 		var entries []storage.Entry
@@ -290,8 +290,4 @@ func (l *rateLimit) pauseAfter(entries []storage.Entry) ratePause {
 		seconds = max(seconds, bytes/l.bytes)
 	}
 	return ratePause{time.Now().Add(time.Duration(min(seconds, 1e9) * float64(time.Second))), l.replaced}
-}
-
-func (p ratePause) wait(ctx context.Context) {
-	tasks.AwaitAtMost(ctx, p.replaced, time.Until(p.until))
 }

@@ -124,6 +124,7 @@ func (s *Service) Attach(topic string, log *storage.Log, hooks Hooks) *Topic {
 	t.protocol.paused = func(region string) bool { return !t.subscriptions.confirmedBy(region) }
 	t.peerMarks.Store(&PeerMarks{})
 	t.rateLimit.Store(&rateLimit{})
+	t.Suspend(nil)
 	s.loaded.Store(topic, t)
 	return t
 }

@@ -317,18 +317,18 @@ func (u *subscriber) receive(s *site, from string, flight uint64, frame []byte) 
 	if u.rules.update != nil && d.progress.Live() {
 		u.rules.update(d.progress.State(), theirs)
 	}
-	effect, wasLive := d.progress.Effect(theirs), d.progress.Live()
-	if effect == progress.Begins && d.cursor != nil {
+	onlyAcks, ends, wasLive := d.progress.OnlyAcks(theirs), theirs.Epoch.Ended(), d.progress.Live()
+	if !onlyAcks && !ends && !wasLive && d.cursor != nil {
 		u.noteCreation(d, d.floor(d.cursor))
 		d.progress.CreateFromLocal(theirs, d.place(d.floor(d.cursor)), storage.SequenceSet{})
 	}
 	news, outcome := d.progress.Receive(from, theirs)
 	switch state := d.progress.State(); {
-	case effect == progress.Advances:
+	case onlyAcks:
 		if wasLive {
 			u.apply(d, news)
 		}
-	case effect != progress.Ends:
+	case !ends:
 		local := d.cursor
 		d.moveTo(0)
 		maps.Copy(d.cursor, local)
@@ -343,7 +343,7 @@ func (u *subscriber) receive(s *site, from string, flight uint64, frame []byte) 
 			d.cursor = nil
 		}
 	}
-	if effect != progress.Advances {
+	if !onlyAcks {
 		u.saveWhole(d)
 	}
 	d.caughtUp = [2]int64{}

@@ -56,7 +56,9 @@ type Subscriptions struct {
 	peers []string
 
 	mailbox
-	partitionGrowth
+	// partitions is how many the topic has, or zero unless this is its first.
+	partitions atomic.Int64
+	extending  atomic.Bool
 	// nodes has the node at which each peer last answered. Only the goroutine uses it.
 	nodes map[string]string
 }
@@ -129,6 +131,8 @@ func (sub *replicatedSubscription) live() bool {
 // newSubscriptions takes up what a log has saved.
 func newSubscriptions(t *Topic) *Subscriptions {
 	subs := &Subscriptions{topic: t, tasks: tasks.NewGroup(), byName: map[string]*replicatedSubscription{}, nodes: map[string]string{}}
+	subs.wake = make(chan struct{}, 1)
+	subs.acked.Store(new(storage.Marks))
 	for _, cursor := range t.log.Cursors() {
 		records := cursor.SavedReplicatedState()
 		if len(records) == 0 {
@@ -196,15 +200,29 @@ func (subs *Subscriptions) lookup(name string) *replicatedSubscription {
 	return subs.byName[name]
 }
 
-func (subs *Subscriptions) all() (replicated []*replicatedSubscription, peers []string) {
+// lookupOrNew does not install a new one.
+func (subs *Subscriptions) lookupOrNew(name string) *replicatedSubscription {
+	if sub := subs.lookup(name); sub != nil {
+		return sub
+	}
+	return subs.newSubscription(name)
+}
+
+func (subs *Subscriptions) all() []*replicatedSubscription {
 	subs.mu.Lock()
 	defer subs.mu.Unlock()
-	return slices.Collect(maps.Values(subs.byName)), subs.peers
+	return slices.Collect(maps.Values(subs.byName))
+}
+
+func (subs *Subscriptions) peerRegions() []string {
+	subs.mu.Lock()
+	defer subs.mu.Unlock()
+	return subs.peers
 }
 
 // each changes every subscription's state, and then does what follows.
 func (subs *Subscriptions) each(change func(*progress.Subscription)) {
-	replicated, _ := subs.all()
+	replicated := subs.all()
 	for _, sub := range replicated {
 		sub.Lock()
 		change(sub.progress)
@@ -281,43 +299,30 @@ func (subs *Subscriptions) Count() int {
 	return len(subs.byName)
 }
 
-// Replicated reports whether a subscription is replicated.
 func (subs *Subscriptions) Replicated(name string) bool { return subs.lookup(name).live() }
 
 // Confirmed reports whether some peer has confirmed, since the topic was loaded, that it has a subscription.
 func (subs *Subscriptions) Confirmed(name string) bool {
-	subs.mu.Lock()
-	sub, peers := subs.byName[name], subs.peers
-	subs.mu.Unlock()
-	return sub.live() && slices.ContainsFunc(peers, func(region string) bool { return sub.peerStatus(region).HasSubscription })
+	sub := subs.lookup(name)
+	return sub.live() && slices.ContainsFunc(subs.peerRegions(), func(region string) bool { return sub.peerStatus(region).HasSubscription })
 }
 
-// AckStatus is how far one peer is with a subscription's acks.
-type AckStatus struct {
-	// CaughtUp says that the peer has durably confirmed the present state.
-	CaughtUp bool
-	// Synced is when the last state that it confirmed was the present one. It is
-	// zero if the peer has confirmed none since the topic was loaded.
-	Synced time.Time
-	// Waiting says what holds the rest up, if anything does.
-	Waiting string
-}
+// AckStatus is how far one peer is with a subscription's acks, since the topic was loaded.
+type AckStatus = progress.PeerStatus
 
 // AckStatuses says how far each peer is with a subscription. It returns nil unless that is replicated.
 func (subs *Subscriptions) AckStatuses(name string) map[string]AckStatus {
-	subs.mu.Lock()
-	sub, peers := subs.byName[name], subs.peers
-	subs.mu.Unlock()
+	sub := subs.lookup(name)
 	if !sub.live() {
 		return nil
 	}
-	statuses := make(map[string]AckStatus, len(peers))
-	for _, region := range peers {
-		s := sub.peerStatus(region)
+	statuses := map[string]AckStatus{}
+	for _, region := range subs.peerRegions() {
+		status := sub.peerStatus(region)
 		if !subs.topic.service.links.Up(region) {
-			s.Waiting = "the link to " + region + " is down"
+			status.Waiting = "the link to " + region + " is down"
 		}
-		statuses[region] = AckStatus{CaughtUp: s.CaughtUp, Synced: s.Synced, Waiting: s.Waiting}
+		statuses[region] = status
 	}
 	return statuses
 }
@@ -335,6 +340,5 @@ func (t *Topic) Subscriptions() *Subscriptions { return t.subscriptions }
 // AcksCaughtUp reports whether a peer has durably confirmed the present state of every
 // replicated subscription, and every unsubscribe. It does no I/O.
 func (t *Topic) AcksCaughtUp(region string) bool {
-	replicated, _ := t.subscriptions.all()
-	return !slices.ContainsFunc(replicated, func(sub *replicatedSubscription) bool { return !sub.peerStatus(region).CaughtUp })
+	return !slices.ContainsFunc(t.subscriptions.all(), func(sub *replicatedSubscription) bool { return !sub.peerStatus(region).CaughtUp })
 }

@@ -3,7 +3,6 @@ package replicator
 import (
 	"context"
 	"errors"
-	"sync/atomic"
 
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/replicator/internal/progress"
@@ -12,13 +11,6 @@ import (
 // One region may add partitions to a topic while another, which has not heard of that, makes or ends a replicated
 // subscription. So the state on the first partition says how many partitions it covers. Each region that knows of
 // more gives them the subscription, or its end, and then raises that number.
-
-// partitionGrowth is the part of a first partition's Subscriptions that looks after the added ones.
-type partitionGrowth struct {
-	// partitions is how many the topic has, or zero unless this is its first.
-	partitions atomic.Int64
-	extending  atomic.Bool
-}
 
 // SetPartitions tells the first partition of a topic how many there are.
 func (subs *Subscriptions) SetPartitions(count int) {
@@ -94,14 +86,13 @@ func (subs *Subscriptions) Inherit(ctx context.Context, name string, state []byt
 	}
 	defer subs.wakeUp()
 	return subs.withSubscriptionLock(ctx, func(ctx context.Context, host Host) error {
-		if sub := subs.lookup(name); sub != nil {
-			sub.Lock()
-			sub.takeAcks()
-			effect := sub.progress.Effect(theirs)
-			sub.Unlock()
-			if effect == progress.Advances {
-				return nil
-			}
+		sub := subs.lookupOrNew(name)
+		sub.Lock()
+		sub.takeAcks()
+		known := sub.progress.OnlyAcks(theirs)
+		sub.Unlock()
+		if known {
+			return nil
 		}
 		_, _, err := subs.applyEpochChange(ctx, host, &ackFrame{subscription: name}, theirs)
 		return err

@@ -28,8 +28,8 @@ type mailbox struct {
 	mailboxMu sync.Mutex
 	host      Host
 	frames    []*ackFrame
-	// wake is nil unless the goroutine is running.
-	wake chan struct{}
+	running   bool
+	wake      chan struct{}
 }
 
 // Serve starts the exchange with peers.
@@ -61,12 +61,10 @@ func (subs *Subscriptions) close() {
 func (subs *Subscriptions) wakeUp() {
 	subs.mailboxMu.Lock()
 	defer subs.mailboxMu.Unlock()
-	if subs.wake != nil {
+	if subs.running {
 		tasks.Signal(subs.wake)
 	} else if subs.host != nil {
-		wake := make(chan struct{}, 1)
-		subs.wake = wake
-		subs.tasks.Go(func(ctx context.Context) { subs.run(ctx, wake) })
+		subs.running = subs.tasks.Go(subs.run)
 	}
 }
 
@@ -92,30 +90,27 @@ func (subs *Subscriptions) takeFrames() (frames []*ackFrame) {
 	return frames
 }
 
-func (subs *Subscriptions) run(ctx context.Context, wake chan struct{}) {
-	for {
+func (subs *Subscriptions) run(ctx context.Context) {
+	for ctx.Err() == nil {
 		next := subs.round(ctx)
-		if !tasks.Sleep(ctx, roundPause) {
-			return
-		}
-		subs.mailboxMu.Lock()
-		if next.IsZero() && len(wake) == 0 {
-			subs.wake = nil
-			subs.mailboxMu.Unlock()
-			return
-		}
-		subs.mailboxMu.Unlock()
-		var due <-chan time.Time
+		tasks.Sleep(ctx, roundPause)
 		if !next.IsZero() {
-			due = time.After(time.Until(next))
-		}
-		select {
-		case <-wake:
-		case <-due:
-		case <-ctx.Done():
+			tasks.AwaitAtMost(ctx, subs.wake, time.Until(next))
+		} else if !subs.takeWake() {
 			return
 		}
 	}
+}
+
+// takeWake reports whether the goroutine has been woken. If not it must end, and the next wakeUp starts another.
+func (subs *Subscriptions) takeWake() bool {
+	subs.mailboxMu.Lock()
+	defer subs.mailboxMu.Unlock()
+	subs.running = len(subs.wake) > 0
+	if subs.running {
+		<-subs.wake
+	}
+	return subs.running
 }
 
 // round reads what has come and sends what is due. It returns when the next is due, or zero if none is.
@@ -125,11 +120,11 @@ func (subs *Subscriptions) round(ctx context.Context) (next time.Time) {
 		if frame.service == ackResponseService {
 			subs.handleResponse(frame)
 		} else if err := subs.handleUpdate(ctx, frame); err != nil {
-			subs.topic.service.refuseAckUpdate(frame, err)
+			subs.topic.service.respondToAckUpdate(frame, progress.Response{}, err)
 		}
 		subs.topic.service.receivingBytes.Add(-frame.size())
 	}
-	replicated, peers := subs.all()
+	replicated, peers := subs.all(), subs.peerRegions()
 	for _, sub := range replicated {
 		sub.Lock()
 		sub.syncWithCursor()
@@ -273,13 +268,10 @@ func (subs *Subscriptions) withSubscriptionLock(ctx context.Context, work func(c
 
 // mergeAcks takes an update that at most acks more, as nearly all do, and reports whether it was one.
 func (subs *Subscriptions) mergeAcks(frame *ackFrame, theirs *progress.State) bool {
-	sub := subs.lookup(frame.subscription)
-	if sub == nil {
-		sub = subs.newSubscription(frame.subscription)
-	}
+	sub := subs.lookupOrNew(frame.subscription)
 	sub.Lock()
 	sub.takeAcks()
-	if sub.progress.Effect(theirs) != progress.Advances {
+	if !sub.progress.OnlyAcks(theirs) {
 		sub.Unlock()
 		return false
 	}
@@ -300,13 +292,7 @@ func (sub *replicatedSubscription) respond(frame *ackFrame, outcome progress.Out
 	}
 	sub.syncWithCursor()
 	service, receipt := sub.owner.topic.service, sub.progress.Respond(frame.updateID, outcome)
-	send := func(err error) {
-		if err != nil {
-			service.refuseAckUpdate(frame, err)
-		} else {
-			service.respondToAckUpdate(frame, receipt)
-		}
-	}
+	send := func(err error) { service.respondToAckUpdate(frame, receipt, err) }
 	if sub.cursor == nil {
 		send(nil)
 	} else {

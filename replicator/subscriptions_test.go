@@ -272,7 +272,7 @@ func TestNewOwnerSendsWhatTheLastCouldNot(t *testing.T) {
 			s := r.load().subscriptions
 			s.mailboxMu.Lock()
 			defer s.mailboxMu.Unlock()
-			return s.wake == nil
+			return !s.running
 		})
 	}
 }

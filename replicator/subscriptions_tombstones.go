@@ -91,7 +91,7 @@ func (subs *Subscriptions) applyEnd(ctx context.Context, sub *replicatedSubscrip
 // saveTombstones writes one tombstone with the others that are still needed, as a list of: name | size, state. The
 // caller holds the subscription lock.
 func (subs *Subscriptions) saveTombstones(ctx context.Context, latest *replicatedSubscription, tombstone []byte) error {
-	replicated, peers := subs.all()
+	replicated, peers := subs.all(), subs.peerRegions()
 	list, count := stored.AppendBytes(stored.AppendBytes(nil, latest.name), tombstone), int64(1)
 	for _, sub := range replicated {
 		sub.Lock()
@@ -131,11 +131,8 @@ func (subs *Subscriptions) loadTombstones() error {
 			return err
 		}
 		// A cursor is still there if the subscription has been made again, or a crash came between the two writes.
-		sub := subs.byName[name]
-		if sub == nil {
-			sub = subs.newSubscription(name)
-			subs.byName[name] = sub
-		}
+		sub := subs.lookupOrNew(name)
+		subs.byName[name] = sub
 		epoch := end.Epoch
 		sub.progress.Receive("", end)
 		if sub.progress.State().Epoch == epoch {

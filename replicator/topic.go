@@ -30,7 +30,7 @@ type Topic struct {
 
 	rateLimit atomic.Pointer[rateLimit]
 	peerMarks atomic.Pointer[PeerMarks]
-	// suspended, unless nil or pointing to nil, is why no entries are sent.
+	// suspended, unless it points to nil, is why no entries are sent.
 	suspended atomic.Pointer[error]
 	// hasLocalList mirrors protocol.localList, for readers that do not take mu. unlisted says that the global list
 	// leaves this region out.
@@ -84,34 +84,35 @@ func (t *Topic) SetPeers(regions []string) {
 	t.peersMu.Lock()
 	defer t.peersMu.Unlock()
 	t.subscriptions.setPeers(regions)
-	var gone []*sender
-	t.update(func(pr *protocol, _ time.Time) {
+	t.changeStreams(func(pr *protocol) {
 		if !t.closed {
 			t.log.Replication.SetPeers(regions)
 			pr.setPeers(regions)
-			gone = t.matchSenders()
+		}
+	})
+}
+
+// changeStreams makes a change, gives each peer's stream a sender, and stops those that are left over.
+func (t *Topic) changeStreams(change func(*protocol)) {
+	var gone []*sender
+	t.update(func(pr *protocol, _ time.Time) {
+		change(pr)
+		for region, s := range t.senders {
+			if pr.stream(region) != s.stream {
+				gone = append(gone, s)
+				s.releaseWindow(0)
+				delete(t.senders, region)
+			}
+		}
+		for _, st := range pr.streams {
+			if st.isPeer && t.senders[st.region] == nil {
+				t.senders[st.region] = newSender(t, st)
+			}
 		}
 	})
 	for _, s := range gone {
 		s.tasks.Stop()
 	}
-}
-
-// matchSenders gives each peer's stream a sender, and returns those that are left over. t.mu is held.
-func (t *Topic) matchSenders() (gone []*sender) {
-	for region, s := range t.senders {
-		if t.protocol.stream(region) != s.stream {
-			gone = append(gone, s)
-			s.releaseWindow(0)
-			delete(t.senders, region)
-		}
-	}
-	for _, st := range t.protocol.streams {
-		if st.isPeer && t.senders[st.region] == nil {
-			t.senders[st.region] = newSender(t, st)
-		}
-	}
-	return gone
 }
 
 // SetLocalList gives the replication list that this region has set for itself alone, or
@@ -281,13 +282,6 @@ func (t *Topic) Close() {
 	defer t.peersMu.Unlock()
 	t.service.loaded.CompareAndDelete(t.name, t)
 	t.subscriptions.close()
-	var gone []*sender
-	t.update(func(pr *protocol, _ time.Time) {
-		t.closed, pr.streams = true, nil
-		gone = t.matchSenders()
-	})
+	t.changeStreams(func(pr *protocol) { t.closed, pr.streams = true, nil })
 	t.tasks.Stop()
-	for _, s := range gone {
-		s.tasks.Stop()
-	}
 }

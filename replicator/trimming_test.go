@@ -92,7 +92,7 @@ func (w *world) storeLists(s *site, lists storage.OriginLists) {
 	}
 	w.within(s, delay, func() {
 		s.log.lists = lists
-		s.exchange.listsStored(w.now, nil)
+		s.exchange.lists.finish(w.now, nil)
 	})
 }
 

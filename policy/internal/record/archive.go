@@ -140,7 +140,7 @@ func (t *Table) drop(key string) {
 	if r, held := b.rows[key]; held {
 		t.notifyObserver(r.Record, -1)
 		b.hash ^= r.hash
-		t.sequence++
+		t.sequence.Add(1)
 		delete(b.rows, key)
 		delete(t.pages[r.parent], key)
 		if len(t.pages[r.parent]) == 0 {

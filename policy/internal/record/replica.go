@@ -31,12 +31,12 @@ const (
 type Replica struct {
 	Table
 	Clock *hlc.Clock
+	Close func()
 
 	store     *cluster.Store
 	logger    *slog.Logger
 	changed   func(keys []string)
-	applied   []string // the keys since the last head; only apply uses it
-	stop      func()
+	applied   []string            // the keys since the last head; only apply uses it
 	writeLock *semaphore.Weighted // a lock that a waiter can give up on
 
 	revision   atomic.Int64 // of the head last applied
@@ -56,18 +56,16 @@ func Open(ctx context.Context, store *cluster.Store, region string, parents Pare
 		writeLock: semaphore.NewWeighted(1),
 	}
 	var err error
-	r.stop, err = store.Watch(ctx, prefix, r.apply)
+	r.Close, err = store.Watch(ctx, prefix, r.apply)
 	if err != nil {
 		return nil, fmt.Errorf("load the catalog: %w", err)
 	}
 	if err := r.unreadable.Load(); err != nil {
-		r.stop()
+		r.Close()
 		return nil, *err
 	}
 	return r, nil
 }
-
-func (r *Replica) Close() { r.stop() }
 
 func (r *Replica) apply(stored cluster.Record) {
 	if stored.Value == nil {

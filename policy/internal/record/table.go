@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 )
 
 const (
@@ -34,7 +35,7 @@ type Path []string
 type Table struct {
 	mu       sync.RWMutex
 	buckets  [bucketCount]bucket
-	sequence uint64 // counts changes
+	sequence atomic.Uint64 // counts changes, and rises only while mu is held
 
 	parents  ParentFunc
 	observer Observer
@@ -72,12 +73,11 @@ func (t *Table) put(r Record) {
 	}
 	delete(t.dropped, r.Key)
 	b := t.bucket(r.Key)
-	t.sequence++
 	t.notifyObserver(b.rows[r.Key].Record, -1)
 	t.notifyObserver(r, 1)
 	b.hash ^= b.rows[r.Key].hash ^ hash
-	b.sequence = t.sequence
-	b.rows = WithEntry(b.rows, r.Key, row{r, t.parent(r.Key), hash, t.sequence})
+	b.sequence = t.sequence.Add(1)
+	b.rows = WithEntry(b.rows, r.Key, row{r, t.parent(r.Key), hash, b.sequence})
 	if isPage(r.Key) {
 		t.indexPage(r)
 	}
@@ -246,7 +246,7 @@ func (t *Table) Changes(after uint64) (batches [][]byte, latest uint64) {
 	for i := range t.buckets {
 		records = t.buckets[i].appendAfter(records, after)
 	}
-	latest = t.sequence
+	latest = t.sequence.Load()
 	t.mu.RUnlock()
 	return encodeBatches(records), latest
 }
@@ -291,11 +291,7 @@ func decodeBatch(batch []byte) (records []Record, refused error) {
 }
 
 // Sequence grows with every change, so what was derived from the table holds while it stays the same.
-func (t *Table) Sequence() uint64 {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	return t.sequence
-}
+func (t *Table) Sequence() uint64 { return t.sequence.Load() }
 
 // Observer is told of a record that a table takes in (sign 1) or lets go of (-1), and of the key of its
 // outermost ancestor, or else its own. It must not call the table.

@@ -216,7 +216,6 @@ func (s *Subscription) RefreshSynced(now time.Time, up func(region string) bool)
 	}
 }
 
-// PeerStatus says how far a peer is.
 func (s *Subscription) PeerStatus(region string) PeerStatus {
 	p := s.peers[region]
 	if p == nil {

@@ -51,7 +51,7 @@ func (s *Subscription) Create(now time.Time, at storage.GlobalPosition, acked st
 }
 
 // CreateFromLocal is Create for a local subscription that has the name of one which a peer is telling of.
-// It comes before Receive, where the effect is Begins.
+// It comes before the Receive that would make the subscription live.
 func (s *Subscription) CreateFromLocal(theirs *State, at storage.GlobalPosition, acked storage.SequenceSet) {
 	theirs.Epoch = theirs.epochAgainst(&s.state)
 	s.begin(at, acked)
@@ -133,36 +133,18 @@ func (s *Subscription) add(numbers storage.SequenceSet, from string) (news stora
 	return news
 }
 
-// Effect is what a peer's state means for this region's cursor.
-type Effect int
-
-const (
-	// Advances can only ack more. It may do nothing.
-	Advances Effect = iota
-	// Begins makes a subscription live. If there is a local one of that name, call CreateFromLocal first.
-	Begins
-	// Rewinds may undo acks, so consumers must be closed first.
-	Rewinds
-	// Ends ends the subscription, or replaces an earlier end.
-	Ends
-)
-
-// Effect says what Receive would do with a peer's state.
-func (s *Subscription) Effect(theirs *State) Effect {
+// OnlyAcks reports whether a peer's state can do no more than ack. Otherwise it ends the subscription, makes it live,
+// or may undo acks, so that consumers must be closed first.
+func (s *Subscription) OnlyAcks(theirs *State) bool {
 	mine := &s.state
-	switch order := theirs.epochAgainst(mine).Compare(mine.epochAgainst(theirs)); {
+	order := theirs.epochAgainst(mine).Compare(mine.epochAgainst(theirs))
+	switch {
 	case !theirs.Full || (s.exists && order < 0):
-		return Advances
-	case theirs.Epoch.Ended() && order > 0:
-		return Ends
+		return true
 	case theirs.Epoch.Ended():
-		return Advances
-	case !s.Live():
-		return Begins
-	case order > 0 || s.startsLater(theirs):
-		return Rewinds
+		return order <= 0
 	}
-	return Advances
+	return s.Live() && order == 0 && !s.startsLater(theirs)
 }
 
 // startsLater reports whether a peer's subscription is to deliver something that this one began after.
@@ -171,7 +153,7 @@ func (s *Subscription) startsLater(theirs *State) bool {
 }
 
 // Receive merges what a peer has sent, and takes it over. It returns the acks that are new, which
-// is all that the cursor needs if the effect is Advances. The outcome is for the peer, once it is durable.
+// is all that the cursor needs if OnlyAcks was true. The outcome is for the peer, once it is durable.
 func (s *Subscription) Receive(from string, theirs *State) (news storage.SequenceSet, outcome Outcome) {
 	mine, sender := &s.state, s.peers[from]
 	if sender == nil {
