@@ -154,7 +154,6 @@ type Load struct {
 	Overloaded bool    `json:"overloaded,omitempty"`
 }
 
-// loadMeter measures this process.
 type loadMeter struct {
 	at           time.Time
 	cpuTime      time.Duration
@@ -172,7 +171,7 @@ func (g *loadMeter) read(now time.Time, total Activity) Load {
 	g.at, g.cpuTime = now, spent
 
 	total.Rate = math.Round(total.Rate)
-	load := Load{Activity: total, CPU: math.Round(g.cpu*20) / 20, Memory: math.Round(memoryInUse()*20) / 20}
+	load := Load{Activity: total, CPU: math.Round(g.cpu*20) / 20, Memory: math.Round(memoryShare(os.DirFS("/"))*20) / 20}
 	if max(load.CPU, load.Memory) > pressureLimit {
 		g.overloadedAt = now
 	}
@@ -198,10 +197,8 @@ var (
 	cgroupV1 = cgroupFiles{"sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", []string{"total_active_file", "total_inactive_file"}}
 )
 
-// memoryInUse is the share that is in use of the limit on this process's control group, or without one of the
+// memoryShare is the share that is in use of the limit on this process's control group, or without one of the
 // machine's memory. It is zero where there is no /proc.
-func memoryInUse() float64 { return memoryShare(os.DirFS("/")) }
-
 func memoryShare(root fs.FS) float64 {
 	machine := readNumbers(root, "proc/meminfo")
 	total := machine["MemTotal:"]
@@ -248,7 +245,8 @@ func (f cgroupFiles) share(root fs.FS, dir string, machine float64) (share float
 // readNumber gives zero for a file that is missing or holds no number, such as "max".
 func readNumber(root fs.FS, name string) float64 {
 	data, _ := fs.ReadFile(root, name)
-	return parseNumber(strings.TrimSpace(string(data)))
+	number, _ := strconv.ParseUint(strings.TrimSpace(string(data)), 10, 64)
+	return float64(number)
 }
 
 // readNumbers reads lines that start with a name and a number.
@@ -257,13 +255,9 @@ func readNumbers(root fs.FS, name string) map[string]float64 {
 	numbers := map[string]float64{}
 	for line := range strings.Lines(string(data)) {
 		if fields := strings.Fields(line); len(fields) >= 2 {
-			numbers[fields[0]] = parseNumber(fields[1])
+			number, _ := strconv.ParseUint(fields[1], 10, 64)
+			numbers[fields[0]] = float64(number)
 		}
 	}
 	return numbers
-}
-
-func parseNumber(text string) float64 {
-	number, _ := strconv.ParseUint(text, 10, 64)
-	return float64(number)
 }

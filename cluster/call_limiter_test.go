@@ -15,7 +15,7 @@ func crowd(ctx context.Context, s *Store, call func(context.Context) error) int6
 	var failed atomic.Int64
 	for range 50 * maxConcurrentCalls {
 		callers.Go(func() {
-			if _, err := retry(ctx, s, func(ctx context.Context) (bool, error) { return true, call(ctx) }); err != nil {
+			if _, err := retry(ctx, s, firstAttemptTimeout, func(ctx context.Context) (bool, error) { return true, call(ctx) }); err != nil {
 				failed.Add(1)
 			}
 		})
@@ -33,7 +33,7 @@ func TestABusyStoreAnswersEveryoneAndUrgentCallsAtOnce(t *testing.T) {
 		others.Go(func() {
 			time.Sleep(time.Second)
 			began := time.Now()
-			_, err := retry(Urgent(t.Context()), s, func(context.Context) (bool, error) { return true, nil })
+			_, err := retry(Urgent(t.Context()), s, firstAttemptTimeout, func(context.Context) (bool, error) { return true, nil })
 			if waited := time.Since(began); err != nil || waited > 0 {
 				t.Errorf("an urgent call took %v: %v", waited, err)
 			}

@@ -10,6 +10,6 @@
 //   - A bundle's owner is one record, changed by compare-and-set. Every metadata write for the bundle's topics carries
 //     the lease's [Guard], so a former owner can change nothing.
 //   - A broker that cannot reach the store gives up its bundles, so that its clients look for the new owner.
-//   - A node stops if the store has gone back in time, and notices if its own folder has (heartbeat.go, rollback.go).
+//   - A node stops if the store has gone back in time, and notices if its own folder has (heartbeat.go).
 //   - The region's version never falls, and rises only when every registered node has the new one (region.go).
 package cluster

@@ -13,7 +13,6 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -79,14 +78,8 @@ type heartbeatFile struct {
 func (f heartbeatFile) forRegion(regionID, node string, count int64) heartbeatFile {
 	if f.RegionID != "" && f.RegionID != regionID {
 		// The counts of two regions say nothing of each other. A bookie refuses to start here, unless it is empty.
-		left := heartbeatFile{
-			RegionID:   f.RegionID,
-			Node:       f.Node,
-			Count:      f.Count,
-			Revision:   f.Revision,
-			RestoredAt: f.RestoredAt,
-			RolledBack: f.RolledBack,
-		}
+		left := f
+		left.Others, left.LogLost, left.TLS, left.Accepted, left.Former = nil, false, false, "", nil
 		next, former := heartbeatFile{Count: count}, []heartbeatFile{left}
 		for _, other := range f.Former {
 			if other.RegionID == regionID {
@@ -123,7 +116,7 @@ type heartbeat struct {
 	saving sync.Mutex
 	mu     sync.Mutex
 	file   heartbeatFile
-	saved  int64 // the count that is on disk
+	saved  atomic.Int64 // the count that is on disk
 }
 
 func openHeartbeat(opts Options) (*heartbeat, error) {
@@ -140,26 +133,27 @@ func openHeartbeat(opts Options) (*heartbeat, error) {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("reading %s: %w", h.path, err)
 	}
-	h.saved, h.accepting = h.file.Count, h.accept != "" && h.accept != h.file.Accepted
+	h.saved.Store(h.file.Count)
+	h.accepting = h.accept != "" && h.accept != h.file.Accepted
 	return h, nil
 }
 
-// edit changes what the next save writes, and returns it.
-func (h *heartbeat) edit(change func(*heartbeatFile)) heartbeatFile {
+// current returns what the next save writes.
+func (h *heartbeat) current() heartbeatFile {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	change(&h.file)
 	file := h.file
 	file.Others = maps.Clone(file.Others)
 	return file
 }
 
-func (h *heartbeat) current() heartbeatFile { return h.edit(func(*heartbeatFile) {}) }
-
 func (h *heartbeat) save(change func(*heartbeatFile)) error {
 	h.saving.Lock()
 	defer h.saving.Unlock()
-	file := h.edit(change)
+	h.mu.Lock()
+	change(&h.file)
+	h.mu.Unlock()
+	file := h.current()
 	err := os.MkdirAll(filepath.Dir(h.path), 0o700)
 	if err == nil {
 		err = heartbeatFileFormat.WriteFile(h.path, file)
@@ -168,8 +162,16 @@ func (h *heartbeat) save(change func(*heartbeatFile)) error {
 		h.logger.Warn("this node cannot record its heartbeat, and would not notice an older copy of its folder", "error", err)
 		return err
 	}
-	h.saved = file.Count
+	h.saved.Store(file.Count)
 	return nil
+}
+
+// noteLostLog returns the failure of this node's metadata member, and remembers it if it is a lost log.
+func (h *heartbeat) noteLostLog(failure error) error {
+	if !errors.Is(failure, etcd.ErrLogLost) {
+		return failure
+	}
+	return errors.Join(failure, h.save(func(f *heartbeatFile) { f.LogLost = true }))
 }
 
 func (h *heartbeat) key() string { return heartbeatsPrefix + h.node }
@@ -226,7 +228,7 @@ func (h *heartbeat) checkAgainstStore(ctx context.Context, store *Store, regionI
 	}
 	// A node must start on a full disk. Its folder then stays as it was, and is judged the same next time.
 	if h.save(func(f *heartbeatFile) { *f = next }) != nil {
-		h.saved = -1
+		h.saved.Store(-1)
 	}
 	return nil
 }
@@ -239,10 +241,7 @@ func (h *heartbeat) acceptRollback(ctx context.Context, seen int64) error {
 }
 
 func (h *heartbeat) write(ctx context.Context, count, over int64) (revision int64, err error) {
-	return h.store.Commit(ctx, Change{
-		Guards: []Guard{{Key: h.key(), Revision: over}},
-		Puts:   []Record{{Key: h.key(), Value: heartbeatFormat.Marshal(heartbeatRecord{Count: count})}},
-	})
+	return h.store.replace(ctx, h.key(), over, heartbeatFormat.Marshal(heartbeatRecord{Count: count}))
 }
 
 // beat raises the count by one. A file that cannot be written holds it back, and is no error.
@@ -257,10 +256,7 @@ func (h *heartbeat) beat(ctx context.Context) error {
 		}
 	}
 	record := func(f *heartbeatFile) { f.Count, f.Revision = count, h.store.rollback.revision.Load() }
-	h.saving.Lock()
-	behind := h.saved != count
-	h.saving.Unlock()
-	if behind && h.save(record) != nil {
+	if h.saved.Load() != count && h.save(record) != nil {
 		return nil
 	}
 	count++
@@ -301,8 +297,7 @@ func (h *heartbeat) observe(record Record) {
 // startHeartbeat refuses a store that has gone back in time, and from then on watches for that.
 func (n *Node) startHeartbeat(ctx context.Context, m Metadata) error {
 	ctx, h := Starting(ctx), n.heartbeat
-	_, listed := m.Members[n.self.Name]
-	member := len(m.URLs) == 0 && (listed || len(m.Members) == 0)
+	member := m.embeddedIn(n.self.Name)
 	if err := h.checkAgainstStore(ctx, n.store, n.regionID, member && len(m.Members) <= 1); err != nil {
 		return err
 	}
@@ -377,8 +372,10 @@ func (n *Node) serveHeartbeats() {
 // memberOutdated reports whether this node's folder is older than another member knows it to have been.
 // It waits to hear from as many as it would need for a majority.
 func (n *Node) memberOutdated(ctx context.Context, peers []etcd.Peer) (outdated bool, err error) {
-	h := n.heartbeat
-	own := h.current()
+	h, own := n.heartbeat, n.heartbeat.current()
+	if len(peers) == 0 {
+		return false, nil
+	}
 	if own.LogLost && !h.accepting {
 		return true, nil
 	}
@@ -390,26 +387,19 @@ func (n *Node) memberOutdated(ctx context.Context, peers []etcd.Peer) (outdated 
 		}
 	}
 	err = tasks.Until(ctx, 2*retryPause, n.logger, "waiting for a majority of the region's metadata members", func() (bool, error) {
-		answers := n.askMembers(ctx, peers)
-		outdated = slices.ContainsFunc(answers, func(other heartbeatFile) bool {
+		ctx, cancel := context.WithTimeout(ctx, askTimeout)
+		defer cancel()
+		answers, _ := tasks.Gather(peers, len(peers), func(peer etcd.Peer) (heartbeatFile, error) { return n.askMember(ctx, peer) })
+		for _, other := range answers {
 			sameRegion := own.RegionID == "" || other.RegionID == own.RegionID
 			// A value that another member has used already was meant for an earlier restore.
 			accepted := h.accepting && other.Accepted != h.accept
-			return sameRegion && !accepted && own.olderThan(other.Others[h.node])
-		})
+			outdated = outdated || sameRegion && !accepted && own.olderThan(other.Others[h.node])
+		}
 		// A node that has turned TLS on or off can reach nobody. Its member refuses to start, and says why.
 		return outdated || 2*(len(answers)+1) > members || own.TLS != h.tls, nil
 	})
 	return outdated, err
-}
-
-// askMembers returns the answers of those that give one.
-func (n *Node) askMembers(ctx context.Context, peers []etcd.Peer) []heartbeatFile {
-	ctx, cancel := context.WithTimeout(ctx, askTimeout)
-	defer cancel()
-	others := slices.DeleteFunc(slices.Clone(peers), func(peer etcd.Peer) bool { return peer.Name == n.self.Name })
-	answers, _ := tasks.Gather(others, len(others), func(peer etcd.Peer) (heartbeatFile, error) { return n.askMember(ctx, peer) })
-	return slices.Collect(maps.Values(answers))
 }
 
 func (n *Node) askMember(ctx context.Context, peer etcd.Peer) (answer heartbeatFile, err error) {
@@ -427,4 +417,89 @@ func (n *Node) askMember(ctx context.Context, peer etcd.Peer) (answer heartbeatF
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	err = json.NewDecoder(io.LimitReader(conn, maxAnswer)).Decode(&answer)
 	return answer, err
+}
+
+// ErrRolledBack reports a store that lacks what this node has seen in it. Such a store would give out
+// ledger ids again, and every ledger made since would look deleted.
+var ErrRolledBack = errors.New("the region's metadata store has gone back in time")
+
+// errLedgerAhead is found with no heartbeat to go by, so the node cannot tell when the newer store is back.
+var errLedgerAhead = fmt.Errorf("%w: this node holds a ledger whose id the store has yet to give out. It was emptied, replaced or "+
+	"restored from a backup. Bring the newer store back, or else follow docs/operations.md to give up what was stored since. "+
+	"Either way, then set metadata.acceptRestore", ErrRolledBack)
+
+func rolledBack(evidence string, args ...any) error {
+	return fmt.Errorf("%w: %s. It was emptied, replaced or restored from a backup. Bring the newer store back; "+
+		"or, to go on with this one and give up what was stored since, follow docs/operations.md and set metadata.acceptRestore",
+		ErrRolledBack, fmt.Sprintf(evidence, args...))
+}
+
+// rollbackGuard checks the store's answers against what it has answered before. The revision alone would miss
+// a restore that raises it, as etcd advises, or other users' writes. So each change also rests on this node's last heartbeat.
+type rollbackGuard struct {
+	revision  atomic.Int64 // the highest in any answer
+	heartbeat atomic.Pointer[Guard]
+	found     atomic.Pointer[error] // once set, the store is asked nothing more
+	onFound   func(error)
+}
+
+func (g *rollbackGuard) err() error {
+	if err := g.found.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+func (g *rollbackGuard) fail(err error) error {
+	if g.found.CompareAndSwap(nil, &err) && g.onFound != nil {
+		g.onFound(err)
+	}
+	return g.err()
+}
+
+// checkRevision takes the revision of a linearizable answer, and the highest that was known before the call.
+func (g *rollbackGuard) checkRevision(before, answered int64) error {
+	if answered < before {
+		return g.fail(rolledBack("it is at revision %d, and this node has seen %d", answered, before))
+	}
+	for {
+		if known := g.revision.Load(); answered <= known || g.revision.CompareAndSwap(known, answered) {
+			return nil
+		}
+	}
+}
+
+// checkHeartbeat takes the revision at which the store has a heartbeat that was written before the call.
+func (g *rollbackGuard) checkHeartbeat(written *Guard, revision int64) error {
+	if revision < written.Revision {
+		return g.fail(rolledBack("it lacks what this node wrote at revision %d", written.Revision))
+	}
+	return nil
+}
+
+// CheckNotRolledBack is for a caller that has found a record absent, and is about to destroy what it stood for.
+func (s *Store) CheckNotRolledBack(ctx context.Context) error {
+	heartbeat := s.rollback.heartbeat.Load()
+	if heartbeat == nil {
+		return s.rollback.err()
+	}
+	found, err := s.Get(ctx, heartbeat.Key)
+	if err != nil {
+		return err
+	}
+	return s.rollback.checkHeartbeat(heartbeat, found.Revision)
+}
+
+// advancePast writes until NextRevision can only return more than a revision. etcd has no other way to raise it while
+// it runs.
+func (s *Store) advancePast(ctx context.Context, revision int64) error {
+	for {
+		now, err := s.NextRevision(ctx)
+		if err != nil || now > revision {
+			return err
+		}
+		tasks.Each(make([]struct{}, min(revision-now, 8*maxConcurrentCalls)), maxConcurrentCalls, func(struct{}) {
+			_, _ = s.NextRevision(ctx) // the loop's own call tells of a lasting failure
+		})
+	}
 }

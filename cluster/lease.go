@@ -43,7 +43,8 @@ type BundleLease struct {
 	Guard Guard
 
 	announced chan struct{}
-	ended     chan struct{}
+	held      context.Context // until the lease ends
+	cancel    context.CancelFunc
 	released  chan struct{}
 	// successor, if set before the lease ends, writes what takes its place.
 	successor func(context.Context) error
@@ -51,20 +52,13 @@ type BundleLease struct {
 }
 
 // Ended reports whether the lease is over. It is true before Host.Release is called.
-func (l *BundleLease) Ended() bool {
-	select {
-	case <-l.ended:
-		return true
-	default:
-		return false
-	}
-}
+func (l *BundleLease) Ended() bool { return l.held.Err() != nil }
 
 // end starts the release. Ownership.mu is held.
 func (l *BundleLease) end(successor func(context.Context) error) {
 	if !l.Ended() {
 		l.successor = successor
-		close(l.ended)
+		l.cancel()
 	}
 }
 
@@ -80,10 +74,8 @@ func (o *Ownership) reconcile(key string, c bundleRecord) {
 	if !mine || o.closing {
 		return
 	}
-	lease := &BundleLease{
-		Bundle: c.bundle, Guard: c.guard(),
-		announced: make(chan struct{}), ended: make(chan struct{}), released: make(chan struct{}),
-	}
+	lease := &BundleLease{Bundle: c.bundle, Guard: c.guard(), announced: make(chan struct{}), released: make(chan struct{})}
+	lease.held, lease.cancel = context.WithCancel(context.Background())
 	if o.tasks.Go(func(ctx context.Context) { o.runLease(ctx, lease) }) {
 		o.leases[key] = lease
 	}
@@ -94,7 +86,7 @@ func (o *Ownership) reconcile(key string, c bundleRecord) {
 func (o *Ownership) runLease(ctx context.Context, lease *BundleLease) {
 	o.host.Acquired(lease)
 	close(lease.announced)
-	<-lease.ended
+	<-lease.held.Done()
 
 	ctx, cancel := context.WithTimeout(ctx, releaseTimeout)
 	defer cancel()

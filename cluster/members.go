@@ -128,12 +128,10 @@ func (n *Node) Members() []Member {
 	return members
 }
 
-// LiveBrokers returns the Members that are brokers.
 func (n *Node) LiveBrokers() []Member {
 	return slices.DeleteFunc(n.Members(), func(m Member) bool { return !m.Broker })
 }
 
-// LiveBrokerNames returns the names of the LiveBrokers.
 func (n *Node) LiveBrokerNames() (names []string) {
 	for _, broker := range n.LiveBrokers() {
 		names = append(names, broker.Name)

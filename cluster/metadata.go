@@ -10,6 +10,7 @@ import (
 	"slices"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/geminga-mq/geminga/cluster/internal/etcd"
@@ -33,74 +34,62 @@ type Metadata struct {
 	AcceptRestore string
 }
 
-func (n *Node) connectStore(ctx context.Context, opts Options) error {
+// embeddedIn reports whether a node has a member of the store.
+func (m Metadata) embeddedIn(node string) bool {
+	_, listed := m.Members[node]
+	return len(m.URLs) == 0 && (listed || len(m.Members) == 0)
+}
+
+func (n *Node) connectStore(ctx context.Context, opts Options) (err error) {
 	m := opts.Metadata
-	self := etcd.Peer{Name: n.self.Name, Address: n.self.Address}
-	var peers []etcd.Peer
+	var others []etcd.Peer
 	for name, address := range m.Members {
-		peers = append(peers, etcd.Peer{Name: name, Address: address})
+		if name != n.self.Name {
+			others = append(others, etcd.Peer{Name: name, Address: address})
+		}
 	}
-
-	_, embeds := m.Members[self.Name]
-	dialled := len(peers) > 0 && !embeds
-
 	var client *clientv3.Client
-	var err error
 	switch {
 	case len(m.URLs) > 0:
 		client, err = etcd.Dial(ctx, m.URLs, m.TLS, m.User, m.Password, n.logger)
-	case dialled:
-		client, err = etcd.DialMembers(n.port, peers, etcd.ClientService, n.logger)
+	case m.embeddedIn(n.self.Name):
+		client, err = n.embed(ctx, opts, others)
 	default:
-		if len(peers) == 0 {
-			peers = []etcd.Peer{self}
-		}
-		client, err = n.embed(ctx, etcd.Options{
-			Dir: opts.Dir, Region: n.region, Self: self, Peers: peers, Port: n.port, Identity: opts.Identity, Logger: n.logger,
-			Quota: m.quota(),
-		})
+		client, err = etcd.DialMembers(n.port, others, etcd.ClientService, n.logger)
 	}
 	if err != nil {
 		return err
 	}
 	n.closers = append(n.closers, func() { _ = client.Close() })
 	if len(m.URLs) == 0 {
-		n.followMetadataMembers(ctx, client, m.Members, dialled)
+		n.followMetadataMembers(ctx, client, m)
 	}
 	n.store = &Store{
 		client: client, root: rootOf(n.region), limiter: newCallLimiter(),
 		cutOff: func() bool { return n.majorityGone() || n.Detached() },
 	}
 	n.store.rollback.onFound = n.fail
-	return n.startSpaceManager(ctx, m, peers)
+	return n.startSpaceManager(ctx, m, others)
 }
 
-func (n *Node) embed(ctx context.Context, opts etcd.Options) (*clientv3.Client, error) {
-	var err error
-	if len(opts.Peers) > 1 {
-		opts.Outdated, err = n.memberOutdated(ctx, opts.Peers)
-		if err != nil {
-			return nil, err
-		}
-	}
-	logLost := func() error {
-		return errors.Join(etcd.ErrLogLost, n.heartbeat.save(func(f *heartbeatFile) { f.LogLost = true }))
-	}
-	member, err := etcd.Start(ctx, opts)
-	if errors.Is(err, etcd.ErrLogLost) {
-		err = logLost()
-	}
+func (n *Node) embed(ctx context.Context, opts Options, others []etcd.Peer) (*clientv3.Client, error) {
+	outdated, err := n.memberOutdated(ctx, others)
 	if err != nil {
 		return nil, err
 	}
+	self := etcd.Peer{Name: n.self.Name, Address: n.self.Address}
+	listed := etcd.Peer{Name: self.Name, Address: cmp.Or(opts.Metadata.Members[self.Name], self.Address)}
+	member, err := etcd.Start(ctx, etcd.Options{
+		Dir: opts.Dir, Region: n.region, Self: self, Peers: append([]etcd.Peer{listed}, others...), Port: n.port,
+		Identity: opts.Identity, Logger: n.logger, Quota: opts.Metadata.quota(), Outdated: outdated,
+	})
+	if err != nil {
+		return nil, n.heartbeat.noteLostLog(err)
+	}
 	n.closers = append(n.closers, member.Close)
 	n.tasks.Go(func(ctx context.Context) {
-		select {
-		case <-member.Stopped():
-			n.fail(errors.New("this node's metadata member has stopped; if another has replaced it, empty this node's data folder"))
-		case <-member.LogLost():
-			n.fail(logLost())
-		case <-ctx.Done():
+		if err := member.Wait(ctx); err != nil {
+			n.fail(n.heartbeat.noteLostLog(err))
 		}
 	})
 	return member.Client, nil
@@ -142,23 +131,22 @@ func (n *Node) MetadataMembers() MetadataMembers {
 }
 
 // followMetadataMembers goes by the store's own list, since a region may grow under a running node.
-// dialled says that the client is of members in other nodes.
-func (n *Node) followMetadataMembers(ctx context.Context, client *clientv3.Client, configured map[string]string, dialled bool) {
-	n.metadataMembers.Voters = slices.Sorted(maps.Keys(configured))
+func (n *Node) followMetadataMembers(ctx context.Context, client *clientv3.Client, m Metadata) {
+	dialled := !m.embeddedIn(n.self.Name)
+	n.metadataMembers.Voters = slices.Sorted(maps.Keys(m.Members))
 	refresh := func(ctx context.Context) {
 		ctx, cancel := context.WithTimeout(ctx, listMembersInterval)
 		defer cancel()
-		listed, err := etcd.ListMembers(ctx, client)
+		listed, err := client.MemberList(ctx, clientv3.WithSerializable()) // which needs no majority
 		if err != nil {
 			return // whoever needs the store reports that
 		}
 		if dialled {
-			etcd.AddEndpoints(client, listed)
+			etcd.AddEndpoints(client, listed.Members)
 		}
-		members := compareMembers(listed, configured)
 		n.mu.Lock()
 		defer n.mu.Unlock()
-		n.metadataMembers = members
+		n.metadataMembers = compareMembers(listed.Members, m.Members)
 	}
 	if !dialled {
 		refresh(ctx)
@@ -166,14 +154,15 @@ func (n *Node) followMetadataMembers(ctx context.Context, client *clientv3.Clien
 	n.tasks.Every(listMembersInterval, refresh)
 }
 
-func compareMembers(listed []etcd.ListedMember, configured map[string]string) (members MetadataMembers) {
+func compareMembers(listed []*etcdserverpb.Member, configured map[string]string) (members MetadataMembers) {
 	nameAt, awaited := map[string]string{}, map[string]bool{}
 	for name, address := range configured {
 		nameAt[address], awaited[name] = name, true
 	}
 	for _, member := range listed {
-		name := cmp.Or(member.Name, nameAt[member.Address], member.Address)
-		if member.Learner {
+		address := etcd.AddressOf(member.PeerURLs[0])
+		name := cmp.Or(member.Name, nameAt[address], address) // one that has never started has no name
+		if member.IsLearner {
 			awaited[name] = true
 		} else {
 			delete(awaited, name)
@@ -194,19 +183,16 @@ const (
 // ErrFull refuses what would add to a store that is near its quota. It lasts until something is deleted, or the quota is raised.
 var ErrFull = errors.New("the region's metadata store is full")
 
-// Usage is how much of its quota the store takes.
 type Usage = etcd.Usage
 
 func (m Metadata) quota() int64 { return cmp.Or(m.Quota, defaultQuota) }
 
 // startSpaceManager starts looking after the store's size. That comes before any write, which a store with an alarm would refuse.
-func (n *Node) startSpaceManager(ctx context.Context, m Metadata, peers []etcd.Peer) (err error) {
+func (n *Node) startSpaceManager(ctx context.Context, m Metadata, others []etcd.Peer) (err error) {
 	opts := etcd.SpaceOptions{
-		Client: n.store.client, External: len(m.URLs) > 0,
+		Client: n.store.client, External: len(m.URLs) > 0, Embedded: m.embeddedIn(n.self.Name),
 		Regions: regionsPrefix, Root: n.store.root, Quota: m.quota(), Logger: n.logger,
 	}
-	others := slices.DeleteFunc(slices.Clone(peers), func(peer etcd.Peer) bool { return peer.Name == n.self.Name })
-	opts.Embedded = !opts.External && len(others) < len(peers)
 	if opts.External {
 		opts.Remote = n.store.client
 	} else if len(others) > 0 {

@@ -27,7 +27,6 @@ const (
 	gossipDelay = 4 * time.Second
 )
 
-// Options describes a node to its region.
 type Options struct {
 	Region string
 	Self   Member
@@ -122,7 +121,9 @@ func (n *Node) start(ctx context.Context, opts Options) (err error) {
 	// being taken over.
 	n.server.Handle(pingMethod, func(_ []byte, reply rpc.Reply) { reply(nil) })
 	n.server.Handle(leaveMethod, n.serveLeave)
-	n.Serve(checkRegionMethod, n.tasks.Go, errors.New("the node is stopping"), n.serveCheckRegion)
+	n.Serve(checkRegionMethod, n.tasks.Go, errors.New("the node is stopping"), func(ctx context.Context, _ []byte) ([]byte, error) {
+		return nil, n.checkRegion(ctx)
+	})
 
 	n.mu.Lock()
 	n.alive[n.self.Name] = n.self
@@ -145,7 +146,6 @@ func (n *Node) start(ctx context.Context, opts Options) (err error) {
 	return nil
 }
 
-// Close leaves the region.
 func (n *Node) Close() {
 	n.tasks.Stop()
 	for _, closer := range slices.Backward(n.closers) {
@@ -228,25 +228,18 @@ func (n *Node) seemsAlive(ctx context.Context, node string) bool {
 	}
 	n.mu.Unlock()
 
-	answered := make(chan bool, 1)
+	answered := make(chan error, 1)
 	n.Send(node, pingMethod, nil, func(_ []byte, err error) {
 		if err == nil {
 			n.mu.Lock()
 			delete(n.silentSince, node)
 			n.mu.Unlock()
 		}
-		answered <- err == nil
+		answered <- err
 	})
-	if silent && time.Since(since) > gossipDelay {
-		return true
-	}
-	select {
-	case alive := <-answered:
-		return alive
-	case <-time.After(pingTimeout):
-	case <-ctx.Done():
-	}
-	return false
+	ctx, cancel := context.WithTimeout(ctx, pingTimeout)
+	defer cancel()
+	return silent && time.Since(since) > gossipDelay || tasks.AwaitOutcome(ctx, answered) == nil
 }
 
 // Listen accepts the connections that other nodes Dial to a service.

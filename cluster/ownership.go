@@ -296,10 +296,7 @@ func (o *Ownership) LocalLease(namespace, topic string) (lease *BundleLease, has
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	c, found := o.find(namespace, func(b Bundle) bool { return b.Contains(topic) })
-	if !found {
-		return nil, false
-	}
-	return o.leases[c.bundle.key()], true
+	return o.leases[c.bundle.key()], found
 }
 
 // maxBundles is how many bundles a namespace can start with: they are made in one Change.

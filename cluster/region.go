@@ -46,12 +46,9 @@ func (n *Node) readRegion(ctx context.Context) (regionRecord, error) {
 
 // identifyRegion founds the region if it is new. Nodes start in any order, so it waits for the store.
 func (n *Node) identifyRegion(ctx context.Context) error {
-	founding := Change{
-		Guards: []Guard{{Key: regionKey}},
-		Puts:   []Record{{Key: regionKey, Value: regionFormat.Marshal(regionRecord{ID: rand.Text(), version: version.Newest})}},
-	}
+	founding := regionFormat.Marshal(regionRecord{ID: rand.Text(), version: version.Newest})
 	err := tasks.Until(ctx, retryPause, n.logger, "waiting for the metadata store", func() (bool, error) {
-		_, err := n.store.Commit(ctx, founding)
+		_, err := n.store.replace(ctx, regionKey, 0, founding)
 		return err == nil || errors.Is(err, ErrConflict), err
 	})
 	if err != nil {
@@ -170,10 +167,7 @@ func (n *Node) FinalizeUpgrade(ctx context.Context) error {
 				ErrOlderNodes, version.Newest, strings.Join(older, ", "))
 		}
 		u.record.version = version.Newest
-		_, err := n.store.Commit(ctx, Change{
-			Guards: []Guard{{Key: regionKey, Revision: u.record.revision}},
-			Puts:   []Record{{Key: regionKey, Value: regionFormat.Marshal(u.record)}},
-		})
+		_, err := n.store.replace(ctx, regionKey, u.record.revision, regionFormat.Marshal(u.record))
 		if err != nil && !errors.Is(err, ErrConflict) { // a conflict is another call that did the same
 			return err
 		}
@@ -181,8 +175,4 @@ func (n *Node) FinalizeUpgrade(ctx context.Context) error {
 	// The operator's next command may use a new feature through any node. One that misses this reads the record within seconds.
 	n.tellOthers(ctx, regionCheckInterval, checkRegionMethod, nil)
 	return n.checkRegion(ctx)
-}
-
-func (n *Node) serveCheckRegion(ctx context.Context, _ []byte) ([]byte, error) {
-	return nil, n.checkRegion(ctx)
 }

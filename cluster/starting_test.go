@@ -23,7 +23,7 @@ func TestOnlyAStartingNodeSitsOutALongSilenceOfTheStore(t *testing.T) {
 			if c.starting {
 				ctx = Starting(ctx)
 			}
-			_, err := retry(ctx, &Store{limiter: newCallLimiter(), cutOff: func() bool { return c.cutOff }}, func(ctx context.Context) (any, error) {
+			_, err := retry(ctx, &Store{limiter: newCallLimiter(), cutOff: func() bool { return c.cutOff }}, firstAttemptTimeout, func(ctx context.Context) (any, error) {
 				select {
 				case <-time.After(c.silence - time.Since(began)):
 					return nil, nil

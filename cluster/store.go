@@ -75,9 +75,7 @@ type Store struct {
 }
 
 func (s *Store) Get(ctx context.Context, key string) (Record, error) {
-	reply, err := retry(ctx, s, func(ctx context.Context) (*clientv3.GetResponse, error) {
-		return s.get(ctx, s.root+key)
-	})
+	reply, err := s.get(ctx, firstAttemptTimeout, s.root+key)
 	if err != nil || len(reply.Kvs) == 0 {
 		return Record{Key: key}, err
 	}
@@ -111,9 +109,7 @@ func (s *Store) list(ctx context.Context, prefix string) (records []Record, revi
 func (s *Store) listPages(ctx context.Context, prefix string) (records []Record, revision int64, err error) {
 	from, end := s.root+prefix, clientv3.GetPrefixRangeEnd(s.root+prefix)
 	for limit, attemptTimeout := pageSize, firstAttemptTimeout; ; attemptTimeout = callTimeout / 4 {
-		page, err := retryWithTimeout(ctx, s, attemptTimeout, func(ctx context.Context) (*clientv3.GetResponse, error) {
-			return s.get(ctx, from, clientv3.WithRange(end), clientv3.WithLimit(int64(limit)), clientv3.WithRev(revision))
-		})
+		page, err := s.get(ctx, attemptTimeout, from, clientv3.WithRange(end), clientv3.WithLimit(int64(limit)), clientv3.WithRev(revision))
 		if err != nil {
 			return nil, 0, err
 		}
@@ -133,9 +129,7 @@ func (s *Store) listPages(ctx context.Context, prefix string) (records []Record,
 
 // First reads no more than limit records under a prefix, in order of key, and returns how many there are in all.
 func (s *Store) First(ctx context.Context, prefix string, limit int) (records []Record, total int, err error) {
-	page, err := retry(ctx, s, func(ctx context.Context) (*clientv3.GetResponse, error) {
-		return s.get(ctx, s.root+prefix, clientv3.WithPrefix(), clientv3.WithLimit(int64(limit)))
-	})
+	page, err := s.get(ctx, firstAttemptTimeout, s.root+prefix, clientv3.WithPrefix(), clientv3.WithLimit(int64(limit)))
 	if err != nil {
 		return nil, 0, err
 	}
@@ -174,7 +168,7 @@ func (s *Store) Commit(ctx context.Context, change Change) (revision int64, err 
 		writes = append(writes, clientv3.OpDelete(s.root+key))
 	}
 	attempts := 0
-	reply, err := retry(ctx, s, func(ctx context.Context) (*clientv3.TxnResponse, error) {
+	reply, err := retry(ctx, s, firstAttemptTimeout, func(ctx context.Context) (*clientv3.TxnResponse, error) {
 		attempts++
 		reply, err := s.txn(ctx, guards, writes)
 		if errors.Is(err, rpctypes.ErrNoSpace) {
@@ -194,6 +188,11 @@ func (s *Store) Commit(ctx context.Context, change Change) (revision int64, err 
 	return 0, ErrConflict
 }
 
+// replace writes one record, provided that it has a revision.
+func (s *Store) replace(ctx context.Context, key string, over int64, value []byte) (revision int64, err error) {
+	return s.Commit(ctx, Change{Guards: []Guard{{Key: key, Revision: over}}, Puts: []Record{{Key: key, Value: value}}})
+}
+
 func (s *Store) findEarlierAttempt(ctx context.Context, change Change, now int64) (int64, error) {
 	if len(change.Puts) == 0 {
 		found, err := s.Get(ctx, change.Deletes[0])
@@ -209,6 +208,50 @@ func (s *Store) findEarlierAttempt(ctx context.Context, change Change, now int64
 		err = ErrConflict
 	}
 	return found.Revision, err
+}
+
+// get is a linearizable read.
+func (s *Store) get(ctx context.Context, attemptTimeout time.Duration, key string, opts ...clientv3.OpOption) (*clientv3.GetResponse, error) {
+	return retry(ctx, s, attemptTimeout, func(ctx context.Context) (*clientv3.GetResponse, error) {
+		if err := s.rollback.err(); err != nil {
+			return nil, err
+		}
+		before := s.rollback.revision.Load()
+		reply, err := s.client.Get(ctx, key, opts...)
+		if err != nil {
+			return nil, err
+		}
+		return reply, s.rollback.checkRevision(before, reply.Header.Revision)
+	})
+}
+
+// txn is one attempt at a change.
+func (s *Store) txn(ctx context.Context, guards []clientv3.Cmp, writes []clientv3.Op) (*clientv3.TxnResponse, error) {
+	if err := s.rollback.err(); err != nil {
+		return nil, err
+	}
+	before, heartbeat := s.rollback.revision.Load(), s.rollback.heartbeat.Load()
+	var otherwise []clientv3.Op
+	if heartbeat != nil {
+		key := s.root + heartbeat.Key
+		guards = append([]clientv3.Cmp{clientv3.Compare(clientv3.ModRevision(key), ">", heartbeat.Revision-1)}, guards...)
+		otherwise = []clientv3.Op{clientv3.OpGet(key)}
+	}
+	reply, err := s.client.Txn(ctx).If(guards...).Then(writes...).Else(otherwise...).Commit()
+	if err != nil {
+		return nil, err
+	}
+	if reply.Succeeded && len(writes) > 0 && writes[0].IsPut() {
+		before++ // a put has a revision that nothing had before
+	}
+	if err := s.rollback.checkRevision(before, reply.Header.Revision); err != nil || reply.Succeeded || heartbeat == nil {
+		return reply, err
+	}
+	var revision int64
+	for _, kv := range reply.Responses[0].GetResponseRange().GetKvs() {
+		revision = kv.ModRevision
+	}
+	return reply, s.rollback.checkHeartbeat(heartbeat, revision)
 }
 
 // NextRevision returns a number greater than any that it has returned on any node of the region.
@@ -297,12 +340,8 @@ func Starting(ctx context.Context) context.Context {
 	return context.WithValue(ctx, startingKey{}, true)
 }
 
-func retry[T any](ctx context.Context, s *Store, call func(context.Context) (T, error)) (T, error) {
-	return retryWithTimeout(ctx, s, firstAttemptTimeout, call)
-}
-
-// retryWithTimeout is retry with a time of its own for the first attempt.
-func retryWithTimeout[T any](ctx context.Context, s *Store, attemptTimeout time.Duration, call func(context.Context) (T, error)) (reply T, err error) {
+// retry gives the first attempt attemptTimeout.
+func retry[T any](ctx context.Context, s *Store, attemptTimeout time.Duration, call func(context.Context) (T, error)) (reply T, err error) {
 	limit, cutOff := callTimeout, s.cutOff
 	if ctx.Value(startingKey{}) != nil {
 		limit, cutOff = startTimeout, func() bool { return false }
@@ -329,7 +368,7 @@ func retryWithTimeout[T any](ctx context.Context, s *Store, attemptTimeout time.
 	})
 	switch {
 	case err == nil:
-		s.limiter.recordAnswer()
+		s.limiter.lastAnswer.Store(new(time.Now()))
 	case errors.Is(err, ErrRolledBack):
 	case noSpace:
 		err = fmt.Errorf("%w: %w", ErrFull, rpctypes.ErrNoSpace)
@@ -385,9 +424,7 @@ type callLimiter struct {
 }
 
 func newCallLimiter() *callLimiter {
-	t := &callLimiter{free: semaphore.NewWeighted(maxConcurrentCalls)}
-	t.lastAnswer.Store(&time.Time{})
-	return t
+	return &callLimiter{free: semaphore.NewWeighted(maxConcurrentCalls)}
 }
 
 // acquire waits for a free slot, and returns the time from which the call's timeout counts. Time spent waiting while
@@ -404,9 +441,8 @@ func (t *callLimiter) acquire(ctx context.Context, limit time.Duration, cutOff f
 	if err := t.free.Acquire(ctx, 1); err != nil {
 		return from, nil, err
 	}
-	answered := *t.lastAnswer.Load()
-	if answered.After(from) {
-		from = answered
+	if answered := t.lastAnswer.Load(); answered != nil && answered.After(from) {
+		from = *answered
 	}
 	if silence := time.Since(from); silence >= limit || (silence >= firstAttemptTimeout && cutOff()) {
 		end()
@@ -414,5 +450,3 @@ func (t *callLimiter) acquire(ctx context.Context, limit time.Duration, cutOff f
 	}
 	return from, end, nil
 }
-
-func (t *callLimiter) recordAnswer() { t.lastAnswer.Store(new(time.Now())) }

@@ -211,10 +211,7 @@ func (s *Service) charge(namespace names.Namespace, cache *policyCache, bytes in
 
 // checkMemory refuses a change that sets a policy while its tenant is full. It is for the node that has the policy log:
 // the one that took the admin call has checked before, but may not follow the namespace.
-func (s *Service) checkMemory(r *writeRequest) error {
-	if r == nil {
-		return nil
-	}
+func (s *Service) checkMemory(r Change) error {
 	account := s.memory.Account(r.Topic.Namespace.Tenant)
 	defer account.Close()
 	for _, value := range r.Values {

@@ -144,9 +144,8 @@ func setsIn(entry *storage.Entry) ([]policySet, error) {
 		var part snapshotPart
 		err := snapshotFormat.Unmarshal(entry.Data, &part)
 		return part.Sets, err
-	default:
-		return nil, nil
 	}
+	return nil, nil
 }
 
 // One call stops after the window in which it reaches either of these.

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/hlc"
@@ -45,6 +46,8 @@ type PolicyLog struct {
 	tasks     *tasks.Group
 	// awaitOrigin is called before appending an entry that is replicated, and returns once the log may number it.
 	awaitOrigin func(context.Context) error
+	// notified counts the calls of Notify that syncLoop has yet to finish with. It runs while there are any.
+	notified atomic.Int64
 
 	// logLock is held to read or write the log, and guards the fields down to mu.
 	logLock chan struct{}
@@ -64,8 +67,6 @@ type PolicyLog struct {
 	revision stateRevision
 	changed  tasks.Broadcast // of the revision
 	peers    []string
-	// syncing says that syncLoop is running, and dirty that it must go round again.
-	syncing, dirty bool
 	// incomplete says that some are missing.
 	incomplete bool
 }
@@ -126,16 +127,13 @@ func (pl *PolicyLog) SetPeers(peers []string) {
 
 // Notify says that the log may have grown. It does not block.
 func (pl *PolicyLog) Notify() {
-	pl.mu.Lock()
-	defer pl.mu.Unlock()
-	pl.dirty = true
-	if !pl.syncing {
-		pl.syncing = pl.tasks.Go(pl.syncLoop)
+	if pl.notified.Add(1) == 1 {
+		pl.tasks.Go(pl.syncLoop)
 	}
 }
 
 func (pl *PolicyLog) syncLoop(ctx context.Context) {
-	for pl.takeDirty() {
+	for calls := pl.notified.Load(); calls > 0; calls = pl.notified.Add(-calls) {
 		pauses := tasks.Backoff{Min: minRetryDelay, Max: maxRetryDelay}
 		for err := pl.withLogLock(ctx, pl.syncOnce); err != nil; err = pl.withLogLock(ctx, pl.syncOnce) {
 			if !pauses.Wait(ctx) {
@@ -144,13 +142,6 @@ func (pl *PolicyLog) syncLoop(ctx context.Context) {
 			pl.logger.Warn("topic policies are not up to date", "error", err)
 		}
 	}
-}
-
-func (pl *PolicyLog) takeDirty() bool {
-	pl.mu.Lock()
-	defer pl.mu.Unlock()
-	pl.syncing, pl.dirty = pl.dirty, false
-	return pl.syncing
 }
 
 func (pl *PolicyLog) syncOnce(ctx context.Context) error {

@@ -7,8 +7,6 @@
 // These hold throughout:
 //
 //   - Events merge policy by policy, on a hybrid logical clock, so neither their order nor repeats matter.
-//   - A local event never leaves its region. A global one is replicated to every region that serves the namespace.
-//   - [Service.Write] returns only once the owners of the topic have applied the change.
 //   - The log is not trimmed beyond the point from which its last snapshot must be replayed.
 package events
 
@@ -246,60 +244,24 @@ type rpcRequest struct {
 	Past  *historyQuery  `json:",omitempty"`
 	// CatchUp is for a node that follows it.
 	CatchUp bool `json:",omitempty"`
+
+	relayed bool // it has come from another node
 }
 
 // ask makes a call to a namespace's policy log, wherever that is.
 func (s *Service) ask(ctx context.Context, c rpcRequest) (update, error) {
-	policyLog, owner, err := s.host.PolicyLog(ctx, c.Namespace)
+	pl, owner, err := s.host.PolicyLog(ctx, c.Namespace)
 	switch {
 	case err != nil:
 		return update{}, err
-	case policyLog != nil:
-		return s.answerFrom(ctx, policyLog, c)
-	}
-	return s.send(ctx, owner, c)
-}
-
-// send drops the code of a refusal: the other node may be behind this one, and a client that is given the code gives up.
-func (s *Service) send(ctx context.Context, node string, c rpcRequest) (n update, err error) {
-	reply, err := s.node.Call(ctx, node, method, callFormat.Marshal(c))
-	if err == nil {
-		err = callFormat.Unmarshal(reply, &n)
-	}
-	return n, errcode.Unavailable.Wrap(err)
-}
-
-func (s *Service) handle(ctx context.Context, data []byte) ([]byte, error) {
-	var c rpcRequest
-	if err := callFormat.Unmarshal(data, &c); err != nil {
-		return nil, err
-	}
-	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
-	defer cancel()
-	n, err := s.answer(ctx, c)
-	return callFormat.Marshal(n), err
-}
-
-func (s *Service) answer(ctx context.Context, c rpcRequest) (update, error) {
-	if c.CatchUp {
-		return update{}, s.CatchUp(ctx, c.Namespace)
-	}
-	policyLog, _, err := s.host.PolicyLog(ctx, c.Namespace)
-	switch {
-	case err != nil:
-		return update{}, err
-	case policyLog == nil:
+	case pl == nil && c.relayed:
 		return update{}, errClosed // passing the call on could loop
-	}
-	return s.answerFrom(ctx, policyLog, c)
-}
-
-func (s *Service) answerFrom(ctx context.Context, pl *PolicyLog, c rpcRequest) (update, error) {
-	if err := s.checkMemory(c.Write); err != nil {
-		return update{}, err
-	}
-	switch {
+	case pl == nil:
+		return s.send(ctx, owner, c)
 	case c.Write != nil:
+		if err := s.checkMemory(c.Write.Change); err != nil {
+			return update{}, err
+		}
 		return update{}, pl.write(ctx, *c.Write)
 	case c.Past != nil:
 		past, err := pl.readChangeHistory(ctx, *c.Past)
@@ -313,4 +275,27 @@ func (s *Service) answerFrom(ctx context.Context, pl *PolicyLog, c rpcRequest) (
 		return pl.updatesSince(ctx, *c.Poll, longPollTimeout)
 	}
 	return update{Topics: map[string]topicSets{c.Read: pl.setsOf(c.Read)}}, nil
+}
+
+// send drops the code of a refusal: the other node may be behind this one, and a client that is given the code gives up.
+func (s *Service) send(ctx context.Context, node string, c rpcRequest) (n update, err error) {
+	reply, err := s.node.Call(ctx, node, method, callFormat.Marshal(c))
+	if err == nil {
+		err = callFormat.Unmarshal(reply, &n)
+	}
+	return n, errcode.Unavailable.Wrap(err)
+}
+
+func (s *Service) handle(ctx context.Context, data []byte) ([]byte, error) {
+	c := rpcRequest{relayed: true}
+	if err := callFormat.Unmarshal(data, &c); err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	if c.CatchUp {
+		return callFormat.Marshal(update{}), s.CatchUp(ctx, c.Namespace)
+	}
+	n, err := s.ask(ctx, c)
+	return callFormat.Marshal(n), err
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -71,7 +72,10 @@ func Open(ctx context.Context, o Options) (*Registry, error) {
 	for i := range r.updateLocks {
 		r.updateLocks[i] = semaphore.NewWeighted(1)
 	}
-	r.syncer = newSyncer(r)
+	r.syncer = &syncer{
+		registry: r, tasks: tasks.NewGroup(),
+		due: map[syncTask]bool{}, running: map[syncTask]bool{}, failed: map[syncTask]bool{}, confirmed: map[syncTask]int64{},
+	}
 	var unreadable atomic.Pointer[error]
 	stop, err := r.Storage.FollowBlobSets(ctx, func(blobSet storage.BlobSet, err error) {
 		if err == nil && strings.HasPrefix(blobSet.Name, blobSetPrefix) {
@@ -91,12 +95,6 @@ func Open(ctx context.Context, o Options) (*Registry, error) {
 	}
 	r.syncer.tasks.OnStop(stop)
 	return r, nil
-}
-
-// Serve starts the exchange with other regions. It is called once, when Options.Rules can answer.
-func (r *Registry) Serve() {
-	r.syncer.tasks.OnStop(geo.HandleRPC(r.Links, syncSubject, r.receive))
-	r.syncer.start()
 }
 
 func (r *Registry) Close() { r.syncer.tasks.Stop() }

@@ -197,11 +197,6 @@ func (p *parsed) half(which string, data []byte, depth int) (*parsed, error) {
 	return parseWithin(s, depth)
 }
 
-type pairText struct {
-	Key   json.RawMessage `json:"key"`
-	Value json.RawMessage `json:"value"`
-}
-
 // Text returns a schema's data as the admin API shows it.
 func (s Schema) Text() string {
 	halves, err := splitPair(s.Data)
@@ -223,7 +218,7 @@ func FromText(typeName, text string, properties map[string]string) (Schema, erro
 	if t != KeyValue {
 		return s, err
 	}
-	var pair pairText
+	var pair struct{ Key, Value json.RawMessage }
 	if json.Unmarshal(s.Data, &pair) != nil || pair.Key == nil || pair.Value == nil {
 		return s, refuse(ErrInvalid, `a KEY_VALUE schema looks like {"key": "", "value": {"type": "record", ...}}`)
 	}

@@ -317,8 +317,6 @@ func (v version) clientVersion(replicated bool) int64 {
 	return v.Numbers[len(v.Numbers)-1]
 }
 
-func (v version) hasNumber(n int64) bool { return v.id() == n || slices.Contains(v.Numbers, n) }
-
 // history is a topic's versions, oldest first. Its methods change nothing in place.
 type history []version
 
@@ -340,7 +338,7 @@ func (h history) find(digest []byte) (version, bool) {
 }
 
 func (h history) byNumber(n int64) (version, bool) {
-	return h.first(func(v version) bool { return v.hasNumber(n) })
+	return h.first(func(v version) bool { return v.id() == n || slices.Contains(v.Numbers, n) })
 }
 
 // with returns the history with v in its place, instead of any version of the same schema.

@@ -178,21 +178,15 @@ type syncer struct {
 	mu sync.Mutex
 	// Each of these holds a task at most once.
 	due, running, failed map[syncTask]bool
-	workers              int
 	// confirmed holds the revision that each peer has confirmed.
 	confirmed map[syncTask]int64
 }
 
-func newSyncer(r *Registry) *syncer {
-	return &syncer{
-		registry: r, tasks: tasks.NewGroup(),
-		due: map[syncTask]bool{}, running: map[syncTask]bool{}, failed: map[syncTask]bool{}, confirmed: map[syncTask]int64{},
-	}
-}
-
-func (s *syncer) start() {
-	r := s.registry
+// Serve starts the exchange with other regions. It is called once, when Options.Rules can answer.
+func (r *Registry) Serve() {
+	s := r.syncer
 	s.tasks.OnStop(
+		geo.HandleRPC(r.Links, syncSubject, r.receive),
 		r.Links.Handle(syncRequestService, s.handleSyncRequest),
 		// The region may have been rebuilt while it was out of sight.
 		r.Links.OnUp(func(region string) { s.forget(func(e syncTask) bool { return e.peer == region }) }),
@@ -219,10 +213,9 @@ func (s *syncer) forget(which func(syncTask) bool) {
 func (s *syncer) onTick(ctx context.Context, regular bool) {
 	r := s.registry
 	s.mu.Lock()
-	for e := range s.failed {
-		s.add(e)
-	}
+	maps.Copy(s.due, s.failed)
 	clear(s.failed)
+	s.startDue()
 	s.mu.Unlock()
 	round := s.roundDue.Swap(false) || regular
 	if !round || !r.Node.IsFirstBroker() {
@@ -268,40 +261,35 @@ func (s *syncer) handleSyncRequest(from geo.Address, payload []byte) {
 // add queues a task. s.mu is held.
 func (s *syncer) add(e syncTask) {
 	s.due[e] = true
-	if s.workers < maxSyncWorkers && !s.running[e] && s.tasks.Go(s.work) {
-		s.workers++
+	s.startDue()
+}
+
+// startDue starts as many tasks as there is room for. s.mu is held.
+func (s *syncer) startDue() {
+	for e := range s.due {
+		if s.running[e] {
+			continue
+		}
+		if len(s.running) == maxSyncWorkers || !s.tasks.Go(func(ctx context.Context) { s.work(ctx, e) }) {
+			return
+		}
+		delete(s.due, e)
+		s.running[e] = true
 	}
 }
 
-func (s *syncer) work(ctx context.Context) {
+func (s *syncer) work(ctx context.Context, e syncTask) {
+	revision, err := s.run(ctx, e)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for e, ok := s.take(); ok && ctx.Err() == nil; e, ok = s.take() {
-		s.mu.Unlock()
-		revision, err := s.run(ctx, e)
-		if err != nil {
-			s.registry.Logger.Debug("a topic's schemas have yet to be sent or swept", "topic", e.topic.String(), "peer", e.peer, "error", err)
-		}
-		s.mu.Lock()
-		delete(s.running, e)
-		if err != nil {
-			s.failed[e] = true
-		} else if revision > 0 {
-			s.confirmed[e] = revision
-		}
+	if err != nil {
+		s.registry.Logger.Debug("a topic's schemas have yet to be sent or swept", "topic", e.topic.String(), "peer", e.peer, "error", err)
+		s.failed[e] = true
+	} else if revision > 0 {
+		s.confirmed[e] = revision
 	}
-	s.workers--
-}
-
-func (s *syncer) take() (syncTask, bool) {
-	for e := range s.due {
-		if !s.running[e] {
-			delete(s.due, e)
-			s.running[e] = true
-			return e, true
-		}
-	}
-	return syncTask{}, false
+	delete(s.running, e)
+	s.startDue()
 }
 
 // run returns the revision that the peer has confirmed, if it was sent one.
@@ -386,10 +374,8 @@ func (g ReplicationGate) Incoming(from geo.Address, needs []byte) error {
 	rec, _ := g.registry.cached(g.subject)
 	rec.topic = g.subject
 	current := g.registry.viewOf(rec).current
-	for len(needs) > 0 {
-		fields := stored.Read(needs)
+	for fields := stored.Read(needs); len(fields.Rest()) > 0; {
 		id, revision := int64(fields.Uint()), fields.Uint()
-		needs = fields.Rest()
 		if fields.Err() != nil {
 			return fmt.Errorf("the list of their schemas is damaged: %w", fields.Err())
 		}

@@ -49,10 +49,9 @@ func newConsumer(s *session, q *query) *consumer {
 	}
 	c.partitions = partitionSet[*partitionConsumer]{session: s, topic: s.Topic, build: func(topic names.Topic, late bool) *partitionConsumer {
 		_, partition := topic.Partition()
-		return &partitionConsumer{
-			consumer: c, topic: topic, partition: int32(partition), addedLater: late, after: c.start,
-			attached: make(chan struct{}),
-		}
+		pc := &partitionConsumer{consumer: c, topic: topic, partition: int32(partition), addedLater: late}
+		pc.after.Store(c.start)
+		return pc
 	}}
 	return c
 }

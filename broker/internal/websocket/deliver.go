@@ -14,6 +14,7 @@ import (
 
 	"github.com/geminga-mq/geminga/internal/batch"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
@@ -140,11 +141,11 @@ func (c *consumer) deliver(a *receivedEntry) error {
 // deliverOne reports false if the rest of the entry is not to be sent either.
 func (c *consumer) deliverOne(a *receivedEntry, m *message, earlierChunks []*pb.ID) (bool, error) {
 	if c.deadLetters.takes(m) {
-		err := c.deadLetters.publish(a.source.topic, m)
-		if err == nil {
-			a.source.ack(append(earlierChunks, m.id.ackID())...)
+		if err := c.deadLetters.publish(a.source.topic, m); err != nil {
+			return false, fmt.Errorf("dead letter topic: %w", err)
 		}
-		return err == nil, err
+		a.source.ack(append(earlierChunks, m.id.ackID())...)
+		return true, nil
 	}
 	if !c.window.await(c.ctx, m.id) || a.stale() {
 		return false, nil
@@ -155,7 +156,7 @@ func (c *consumer) deliverOne(a *receivedEntry, m *message, earlierChunks []*pb.
 	}
 	if c.Role == Reader {
 		earlierChunks = nil
-		a.source.passed(m.id)
+		a.source.after.Store(new(m.id))
 	}
 	c.window.sent(m.id, earlierChunks, time.Now())
 	err = c.write(frame)
@@ -374,7 +375,7 @@ func (d *deadLetters) publish(from names.Topic, m *message) error {
 	s := d.partitions.session
 	if len(d.partitions.list()) == 0 {
 		if err := d.partitions.attach(); err != nil {
-			return fmt.Errorf("dead letter topic: %w", err)
+			return err
 		}
 	}
 	m.Properties["REAL_TOPIC"], m.Properties["REAL_SUBSCRIPTION"] = from.String(), s.Subscription
@@ -388,13 +389,5 @@ func (d *deadLetters) publish(from names.Topic, m *message) error {
 	}
 	partitions, stored := d.partitions.list(), make(chan error, 1)
 	partitions[d.router.pick(m.Key, len(partitions))].publish(draft, nil, func(_ messageID, err error) { stored <- err })
-	select {
-	case err := <-stored:
-		if err != nil {
-			return fmt.Errorf("dead letter topic: %w", err)
-		}
-		return nil
-	case <-s.ctx.Done():
-		return s.ctx.Err()
-	}
+	return tasks.AwaitOutcome(s.ctx, stored)
 }

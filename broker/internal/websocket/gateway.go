@@ -2,8 +2,7 @@
 //
 // The [Gateway] serves each socket as a session, on the node that the client has reached. For each partition the
 // session has a partitionProducer or a partitionConsumer, which holds a brokerConn to the partition's owner and speaks
-// the binary protocol on it, with the caller's own credentials. So the owner enforces permissions, policies and expiry
-// exactly as for any other client, and a socket stays open when its topic moves to another node.
+// the binary protocol on it, with the caller's own credentials.
 //
 // The messages that a session holds are charged to its tenant, in its buffer.
 package websocket
@@ -40,16 +39,10 @@ import (
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
-// Lookup says where a topic is served.
-type Lookup interface {
-	Resolve(context.Context, lookup.Request) (lookup.Endpoint, error)
-	RedirectRegion(ctx context.Context, name names.Topic, redirected bool) (region lookup.Endpoint, moved bool)
-}
-
 // Options configure a Gateway. All are required.
 type Options struct {
 	Node           *cluster.Node
-	Lookup         Lookup
+	Lookup         *lookup.Resolver
 	Directory      *directory.Directory
 	MaxMessageSize int
 	// KeepAlive is how often a client is pinged. It has twice as long to answer, or to take a message.
@@ -86,7 +79,6 @@ func (g *Gateway) closeStuck(context.Context) {
 	}
 }
 
-// Role is what a socket is for.
 type Role int
 
 // A Reader is a consumer whose place nobody keeps.
@@ -416,20 +408,16 @@ func (s *session) refused(code pb.Code, reason string) error {
 	return p
 }
 
-// Kind returns the code with which to refuse the upgrade, for an error from Serve.
-func Kind(err error) errcode.Code {
-	if p, ok := errors.AsType[*clientError](err); ok {
-		return p.kind
-	}
-	return errcode.Unavailable
+// asClientError gives any other error the kind and code of one that has no known cause.
+func asClientError(err error) *clientError {
+	p, _ := errors.AsType[*clientError](err)
+	return cmp.Or(p, &clientError{kind: errcode.Unavailable})
 }
 
-func codeOf(err error) int {
-	if p, ok := errors.AsType[*clientError](err); ok {
-		return cmp.Or(p.code, codeUnknown)
-	}
-	return codeUnknown
-}
+// Kind returns the code with which to refuse the upgrade, for an error from Serve.
+func Kind(err error) errcode.Code { return asClientError(err).kind }
+
+func codeOf(err error) int { return cmp.Or(asClientError(err).code, codeUnknown) }
 
 func closeFrame(cause error) (ws.StatusCode, string) {
 	reason := cause.Error()

@@ -35,15 +35,16 @@ type partitionConsumer struct {
 	partition  int32
 	addedLater bool
 	atEnd      atomic.Bool
+	// after is the last message that the client need not be sent again. A subscription that is not durable goes on from
+	// there, since its place is lost with its broker connection.
+	after atomic.Pointer[messageID]
 
 	mu       sync.Mutex
-	conn     *brokerConn   // nil while it is detached
-	attached chan struct{} // closed once conn is set
+	conn     *brokerConn     // nil while it is detached
+	attached tasks.Broadcast // when conn is set
 	// epoch rises whenever the owner starts again from the first unacked entry. What it sent before is dropped.
 	epoch           uint64
 	permitsToReturn uint32 // permits that are yet to be given back
-	// after is where a subscription that is not durable goes on, since its place is lost with its broker connection.
-	after *messageID
 	// failure is why unsubscribing failed.
 	failure error
 }
@@ -61,10 +62,10 @@ func (pc *partitionConsumer) open(bc *brokerConn) error {
 	pc.mu.Lock()
 	pc.epoch++
 	command.Epoch, pc.permitsToReturn = new(pc.epoch), 0
-	if pc.after != nil {
-		command.Start = pc.after.onWire()
-	}
 	pc.mu.Unlock()
+	if after := pc.after.Load(); after != nil {
+		command.Start = after.onWire()
+	}
 	if err := bc.call(pb.Kind_SUBSCRIBE, command, pb.Kind_SUCCESS, &pb.Request{}); err != nil {
 		return err
 	}
@@ -75,7 +76,7 @@ func (pc *partitionConsumer) open(bc *brokerConn) error {
 	var progress pb.LastIDReply
 	err := bc.call(pb.Kind_GET_LAST_MESSAGE_ID, &pb.ClientRequest{Client: soleID, Request: soleID}, pb.Kind_GET_LAST_MESSAGE_ID_RESPONSE, &progress)
 	if start := progress.GetAckedThrough(); err == nil {
-		pc.passed(messageID{entryID: entryID{start.GetLedger(), start.GetEntry(), pc.partition}, index: -1})
+		pc.after.Store(&messageID{entryID: entryID{start.GetLedger(), start.GetEntry(), pc.partition}, index: -1})
 	}
 	return err
 }
@@ -85,7 +86,7 @@ func (pc *partitionConsumer) serve(bc *brokerConn) error {
 	bc.send(pb.Kind_FLOW, &pb.Flow{Consumer: soleID, Permits: &c.permits}, nil)
 	pc.mu.Lock()
 	pc.conn = bc
-	close(pc.attached)
+	pc.attached.Notify()
 	pc.mu.Unlock()
 
 	left := make(chan struct{})
@@ -100,7 +101,7 @@ func (pc *partitionConsumer) serve(bc *brokerConn) error {
 
 	pc.mu.Lock()
 	defer pc.mu.Unlock()
-	pc.conn, pc.attached, pc.failure = nil, make(chan struct{}), err
+	pc.conn, pc.failure = nil, err
 	return err
 }
 
@@ -160,10 +161,7 @@ func (pc *partitionConsumer) queue(bc *brokerConn, frame wire.Frame, reserved in
 	} else if c.buffer.acquire(c.ctx, a.cost, c.window.wantsMore) != nil {
 		return nil // the session has ended
 	}
-	select {
-	case pc.consumer.received <- a:
-	case <-pc.consumer.ctx.Done():
-	}
+	tasks.Send(pc.consumer.ctx, pc.consumer.received, a)
 	return nil
 }
 
@@ -192,26 +190,15 @@ func (a *receivedEntry) returnPermits(messages int) {
 	}
 }
 
-// passed notes the last message that the client need not be sent again.
-func (pc *partitionConsumer) passed(id messageID) {
-	pc.mu.Lock()
-	defer pc.mu.Unlock()
-	pc.after = &id
-}
-
 // isPassed reports whether a message is in the entry that the partitionConsumer started from, and not after that start.
 func (pc *partitionConsumer) isPassed(id messageID) bool {
-	pc.mu.Lock()
-	defer pc.mu.Unlock()
-	after := pc.after
+	after := pc.after.Load()
 	return after != nil && after.ledger == id.ledger && after.entry == id.entry && (after.index < 0 || id.index <= after.index)
 }
 
 // isPassedWhole reports whether the partitionConsumer started after an entry, rather than before or inside it.
 func (pc *partitionConsumer) isPassedWhole(id messageID) bool {
-	pc.mu.Lock()
-	defer pc.mu.Unlock()
-	after := pc.after
+	after := pc.after.Load()
 	return after != nil && after.ledger == id.ledger && after.entry == id.entry && (after.index < 0 || after.index >= after.count-1)
 }
 
@@ -219,7 +206,7 @@ func (pc *partitionConsumer) isPassedWhole(id messageID) bool {
 func (pc *partitionConsumer) ack(ids ...*pb.ID) {
 	for {
 		pc.mu.Lock()
-		bc, attached := pc.conn, pc.attached
+		bc, attached := pc.conn, pc.attached.Next()
 		pc.mu.Unlock()
 		if bc != nil {
 			bc.send(pb.Kind_ACK, &pb.Ack{Consumer: soleID, Ids: ids}, nil)

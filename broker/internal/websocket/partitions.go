@@ -211,14 +211,13 @@ var soleID = new(uint64(1))
 
 var errDetached = errors.New("the topic's owner has closed it")
 
-// brokerConn is a connection to a node's binary frontend. One goroutine reads it, and any may write.
+// brokerConn is a connection to a node's binary frontend. One goroutine reads it, and any may write: a
+// socket does not interleave writes.
 type brokerConn struct {
 	session *session
 	socket  net.Conn
 	in      *bufio.Reader
 	limit   int // on a message, as the node has named it
-
-	writing sync.Mutex
 	watcher *tasks.Group
 }
 
@@ -273,10 +272,7 @@ func (bc *brokerConn) close() {
 
 // send has no error to return: a failure shows when the broker connection is read.
 func (bc *brokerConn) send(kind pb.Kind, command proto.Message, message []byte) {
-	frame := wire.AppendFrame(nil, kind, command, message)
-	bc.writing.Lock()
-	defer bc.writing.Unlock()
-	if _, err := bc.socket.Write(frame); err != nil {
+	if _, err := bc.socket.Write(wire.AppendFrame(nil, kind, command, message)); err != nil {
 		bc.abort()
 	}
 }

@@ -100,9 +100,7 @@ func randomName() string { return "websocket-" + rand.Text()[:16] }
 func (p *producer) attach() error { return p.partitions.attach() }
 
 func (p *producer) handle(frame []byte) error {
-	select {
-	case p.slots <- struct{}{}:
-	case <-p.ctx.Done():
+	if !tasks.Send(p.ctx, p.slots, struct{}{}) {
 		return nil
 	}
 	var m producerMessage

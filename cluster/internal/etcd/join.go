@@ -158,12 +158,11 @@ func (m *Member) decideJoin(ctx context.Context, request joinRequest) (joinRespo
 	if server == nil {
 		return joinResponse{}, errors.New("it is starting")
 	}
-	members := server.Server.Cluster().Members()
 	var former *membership.Member
-	if i := slices.IndexFunc(members, func(member *membership.Member) bool {
-		return member.Name == newcomer.Name || slices.Contains(member.PeerURLs, m.url(newcomer))
-	}); i >= 0 {
-		former = members[i]
+	for _, member := range server.Server.Cluster().Members() {
+		if former == nil && (member.Name == newcomer.Name || slices.Contains(member.PeerURLs, m.url(newcomer))) {
+			former = member
+		}
 	}
 
 	// A member publishes its client URL when it first starts, and one that was added, its name too.
@@ -200,7 +199,7 @@ func (m *Member) decideJoin(ctx context.Context, request joinRequest) (joinRespo
 // memberList lists the members for a newcomer that is one of them.
 func (m *Member) memberList(newcomer Peer) (response joinResponse) {
 	for _, member := range m.server.Load().Server.Cluster().Members() {
-		peer := Peer{Name: member.ID.String(), Address: addressOf(member.PeerURLs[0])}
+		peer := Peer{Name: member.ID.String(), Address: AddressOf(member.PeerURLs[0])}
 		if peer.Address == newcomer.Address {
 			peer = newcomer
 		}
@@ -222,9 +221,6 @@ func IsServing(ctx context.Context, p *port.Port, peer Peer) bool {
 	return err == nil
 }
 
-// LogLost is closed if the member has found that it lacks entries which it has acknowledged.
-func (m *Member) LogLost() <-chan struct{} { return m.logLost }
-
 // A member that a region gains starts as a learner, and gets its vote once it has caught up, so the region never
 // waits for it. etcd has one learner at a time. Two voters would stop with the loss of either, so the second member
 // stays a learner until the third asks to be admitted.
@@ -235,7 +231,7 @@ const campaignInterval = 10 * time.Millisecond
 func (m *Member) admitLearner(ctx context.Context, server *etcdserver.EtcdServer, newcomer joinRequest) error {
 	members := server.Cluster().Members()
 	if i := slices.IndexFunc(members, func(member *membership.Member) bool { return member.IsLearner }); i >= 0 {
-		learner, address := uint64(members[i].ID), addressOf(members[i].PeerURLs[0])
+		learner, address := uint64(members[i].ID), AddressOf(members[i].PeerURLs[0])
 		var err error
 		switch {
 		case !slices.Contains(newcomer.Members, address):

@@ -91,12 +91,6 @@ type Member struct {
 // Start returns once the member can serve, which takes a majority of the members.
 func Start(ctx context.Context, opts Options) (*Member, error) {
 	m := &Member{opts: opts, tasks: tasks.NewGroup(), logLost: make(chan struct{})}
-	blank, err := clearIfBlank(opts.Dir)
-	if err != nil {
-		return nil, err
-	}
-	m.blank.Store(blank)
-	m.serveJoins()
 	if err := m.start(ctx); err != nil {
 		m.Close()
 		return nil, err
@@ -105,6 +99,12 @@ func Start(ctx context.Context, opts Options) (*Member, error) {
 }
 
 func (m *Member) start(ctx context.Context) error {
+	blank, err := clearIfBlank(m.opts.Dir)
+	if err != nil {
+		return err
+	}
+	m.blank.Store(blank)
+	m.serveJoins()
 	config := m.configure()
 	if err := m.secure(config); err != nil {
 		return err
@@ -214,8 +214,17 @@ func (m *Member) updateAddress(ctx context.Context, server *embed.Etcd) error {
 	}
 }
 
-// Stopped is closed when the member has stopped, asked to or not.
-func (m *Member) Stopped() <-chan struct{} { return m.server.Load().Server.StopNotify() }
+// Wait returns why the member has failed, which may be ErrLogLost, or nil once ctx has ended.
+func (m *Member) Wait(ctx context.Context) error {
+	select {
+	case <-m.server.Load().Server.StopNotify():
+		return errors.New("this node's metadata member has stopped; if another has replaced it, empty this node's data folder")
+	case <-m.logLost:
+		return ErrLogLost
+	case <-ctx.Done():
+		return nil
+	}
+}
 
 // Close stops the member, passing on the leadership first if it has it.
 func (m *Member) Close() {
@@ -224,7 +233,9 @@ func (m *Member) Close() {
 		closed := make(chan struct{})
 		go func() {
 			defer close(closed)
-			m.endMaintenance()
+			m.maintaining.Lock() // waits for the calls under way
+			m.closing = true
+			m.maintaining.Unlock()
 			server.Close()
 		}()
 		tasks.AwaitAtMost(context.Background(), closed, stopTimeout)
@@ -245,7 +256,8 @@ func (m *Member) scheme() string {
 
 func (m *Member) url(peer Peer) string { return m.scheme() + "://" + peer.Address }
 
-func addressOf(url string) string {
+// AddressOf returns the host and port in a member's URL.
+func AddressOf(url string) string {
 	_, address, _ := strings.Cut(url, "://")
 	return address
 }
@@ -300,4 +312,49 @@ func (m *Member) checkScheme(server *embed.Etcd) error {
 		}
 	}
 	return nil
+}
+
+// MaintenanceService is for a SpaceManager. etcd's maintenance calls panic on a member that has closed its database,
+// which it does before its node stops serving. So only a node that guards against that offers this service.
+const MaintenanceService = "metadata-maintenance"
+
+var errStopping = errors.New("the metadata member is stopping")
+
+// whileOpen makes a maintenance call, unless the member is stopping. One that was removed from the region stops unasked.
+func whileOpen[T any](m *Member, call func() (T, error)) (reply T, err error) {
+	m.maintaining.RLock()
+	defer m.maintaining.RUnlock()
+	select {
+	case <-m.server.Load().Server.StoppingNotify():
+		return reply, errStopping
+	default:
+	}
+	if m.closing {
+		return reply, errStopping
+	}
+	return call()
+}
+
+func (m *Member) interceptMaintenance(ctx context.Context, request any, info *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
+	if !strings.HasPrefix(info.FullMethod, "/etcdserverpb.Maintenance/") {
+		return handle(ctx, request)
+	}
+	return whileOpen(m, func() (any, error) { return handle(ctx, request) })
+}
+
+// localMaintenance makes the calls of this node to its own member.
+type localMaintenance struct {
+	clientv3.Maintenance
+	member *Member
+}
+
+func (o localMaintenance) Status(ctx context.Context, endpoint string) (*clientv3.StatusResponse, error) {
+	return whileOpen(o.member, func() (*clientv3.StatusResponse, error) { return o.Maintenance.Status(ctx, endpoint) })
+}
+
+// Defragment goes round the embedded client's, which needs a gRPC health service that it is not given.
+func (o localMaintenance) Defragment(context.Context, string) (*clientv3.DefragmentResponse, error) {
+	return whileOpen(o.member, func() (*clientv3.DefragmentResponse, error) {
+		return &clientv3.DefragmentResponse{}, o.member.server.Load().Server.Defragment()
+	})
 }

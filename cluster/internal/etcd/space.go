@@ -3,10 +3,14 @@ package etcd
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
+	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -63,13 +67,13 @@ type SpaceOptions struct {
 // SpaceManager keeps the store within its quota: it compacts, defragments and disarms the NOSPACE alarm.
 // Every node runs one. Each step is harmless to repeat, so there is no leader, whose election would need a put.
 type SpaceManager struct {
-	opts        SpaceOptions
-	maintenance *maintenance
-	tasks       *tasks.Group
-	wake        chan struct{}
-	written     atomic.Int64 // by this node, since the last measurement
-	usage       atomic.Pointer[Usage]
-	measured    tasks.Broadcast // when usage is replaced
+	SpaceOptions
+	members  []clientv3.Maintenance // each reaches one, whatever endpoint it is given
+	tasks    *tasks.Group
+	wake     chan struct{}
+	written  atomic.Int64 // by this node, since the last measurement
+	usage    atomic.Pointer[Usage]
+	measured tasks.Broadcast // when usage is replaced
 
 	// The rest belongs to the goroutine that runs check.
 	lowest                         int64 // in use, since the last compaction
@@ -94,17 +98,13 @@ func StartSpaceManager(ctx context.Context, opts SpaceOptions) (*SpaceManager, e
 }
 
 func newSpaceManager(opts SpaceOptions) (*SpaceManager, error) {
-	m, err := newMaintenance(opts)
-	s := &SpaceManager{opts: opts, maintenance: m, tasks: tasks.NewGroup(), historyRetention: historyRetention, wake: make(chan struct{}, 1)}
+	s := &SpaceManager{SpaceOptions: opts, tasks: tasks.NewGroup(), historyRetention: historyRetention, wake: make(chan struct{}, 1)}
 	s.usage.Store(&Usage{})
-	return s, err
+	return s, s.dialMembers()
 }
 
 // Close waits for a compaction or defragmentation of this node's member that is under way.
-func (s *SpaceManager) Close() {
-	s.tasks.Stop()
-	s.maintenance.close()
-}
+func (s *SpaceManager) Close() { s.tasks.Stop() }
 
 // Usage returns the last measurement.
 func (s *SpaceManager) Usage() Usage { return *s.usage.Load() }
@@ -149,8 +149,8 @@ func (s *SpaceManager) check(ctx context.Context) {
 		}
 	} else if usage.InUse-s.lowest >= usage.Quota/8 {
 		s.lowest = usage.InUse
-		if !s.maintenance.hasOtherUsers(ctx) {
-			s.warnOnError(ctx, "the metadata store cannot be compacted", s.maintenance.compactAll(ctx))
+		if !s.hasOtherUsers(ctx) {
+			s.warnOnError(ctx, "the metadata store cannot be compacted", s.compactAll(ctx))
 			members = s.measure(ctx)
 		}
 	}
@@ -160,13 +160,13 @@ func (s *SpaceManager) check(ctx context.Context) {
 // measure publishes what the members say.
 func (s *SpaceManager) measure(ctx context.Context) []memberStatus {
 	written := s.written.Load()
-	members := s.maintenance.statuses(ctx)
+	members := s.statuses(ctx)
 	before := s.Usage()
 	usage := Usage{Full: before.Full, LastError: before.LastError}
 	if len(members) == 0 && before.Full {
 		usage = before // a refusal keeps its figures
 	} else if len(members) > 0 {
-		usage.InUse, usage.Quota = members[0].DbSizeInUse, s.opts.Quota
+		usage.InUse, usage.Quota = members[0].DbSizeInUse, s.Quota
 		for _, member := range members {
 			// All hold the same records. One that shows more has yet to finish a compaction.
 			usage.Size = max(usage.Size, member.DbSize)
@@ -177,10 +177,11 @@ func (s *SpaceManager) measure(ctx context.Context) []memberStatus {
 			}
 		}
 		s.lowest = min(s.lowest, usage.InUse)
-		if marked, err := s.maintenance.markedFull(ctx); err == nil {
+		if found, err := s.readFullKey(ctx, statusTimeout); err == nil {
+			marked := len(found.Kvs) > 0
 			usage.Full = (usage.Alarm && before.Full) || (marked && usage.InUse >= usage.ResumeBelow())
 			if marked && !usage.Full {
-				_ = s.maintenance.markFull(ctx, false) // the next measurement tries again
+				_ = s.markFull(ctx, false) // the next measurement tries again
 			}
 		}
 	}
@@ -192,9 +193,9 @@ func (s *SpaceManager) measure(ctx context.Context) []memberStatus {
 func (s *SpaceManager) publish(usage Usage) {
 	before := s.usage.Swap(&usage)
 	if usage.Full && !before.Full {
-		s.opts.Logger.Error("the metadata store is full", "in_use", usage.InUse, "quota", usage.Quota, "alarm", usage.Alarm)
+		s.Logger.Error("the metadata store is full", "in_use", usage.InUse, "quota", usage.Quota, "alarm", usage.Alarm)
 	} else if !usage.Full && before.Full {
-		s.opts.Logger.Info("the metadata store has room again", "in_use", usage.InUse, "quota", usage.Quota)
+		s.Logger.Info("the metadata store has room again", "in_use", usage.InUse, "quota", usage.Quota)
 	}
 	s.measured.Notify()
 }
@@ -203,7 +204,7 @@ func (s *SpaceManager) publish(usage Usage) {
 // Writes that can wait are held meanwhile, so what is left is not history that they have added since.
 func (s *SpaceManager) reclaim(ctx context.Context, before Usage) []memberStatus {
 	began := time.Now()
-	lastErr := s.maintenance.compactAll(ctx)
+	lastErr := s.compactAll(ctx)
 	refused := errors.Is(lastErr, rpctypes.ErrPermissionDenied)
 	if lastErr != nil && !refused && !before.Alarm {
 		s.warnOnError(ctx, "the metadata store cannot be compacted", lastErr)
@@ -211,19 +212,18 @@ func (s *SpaceManager) reclaim(ctx context.Context, before Usage) []memberStatus
 		return nil
 	}
 	if before.Alarm {
-		s.opts.Logger.Warn("the metadata store has run out of space, and is being compacted and defragmented")
-		lastErr = errors.Join(lastErr, s.maintenance.disarm(ctx, before.Limit()))
+		s.Logger.Warn("the metadata store has run out of space, and is being compacted and defragmented")
+		lastErr = errors.Join(lastErr, s.disarm(ctx, before.Limit()))
 	}
 	s.warnOnError(ctx, "no room can be made in the metadata store", lastErr)
 	members := s.measure(ctx)
 	usage := s.Usage()
 	s.lowest, usage.LastError = usage.InUse, lastErr
-	switch {
-	case usage.Alarm:
+	if usage.Alarm {
 		usage.Full = true
-	case !usage.Full && len(members) > 0 && usage.InUse >= usage.Limit():
+	} else if !usage.Full && len(members) > 0 && usage.InUse >= usage.Limit() {
 		usage.Full = true
-		s.warnOnError(ctx, "the other nodes cannot be told that the metadata store is full", s.maintenance.markFull(ctx, true))
+		s.warnOnError(ctx, "the other nodes cannot be told that the metadata store is full", s.markFull(ctx, true))
 	}
 	s.publish(usage)
 
@@ -231,7 +231,7 @@ func (s *SpaceManager) reclaim(ctx context.Context, before Usage) []memberStatus
 	pause := max(fullPause, 4*time.Since(began))
 	if usage.Alarm {
 		pause = max(pause, alarmPause)
-	} else if usage.Full && s.maintenance.hasOtherUsers(ctx) {
+	} else if usage.Full && s.hasOtherUsers(ctx) {
 		pause = max(pause, sharedFullPause)
 	}
 	s.nextCompaction = time.Now().Add(pause)
@@ -241,31 +241,31 @@ func (s *SpaceManager) reclaim(ctx context.Context, before Usage) []memberStatus
 // expireHistory does for an external store what an embedded member does itself. Compaction is of the whole
 // store, so one that has other users keeps its history until that takes half of the quota.
 func (s *SpaceManager) expireHistory(ctx context.Context, usage Usage) {
-	if !s.opts.External || time.Since(s.sampledAt) < s.historyRetention {
+	if !s.External || time.Since(s.sampledAt) < s.historyRetention {
 		return
 	}
-	revision, err := s.maintenance.revision(ctx)
+	now, err := s.readFullKey(ctx, changeTimeout)
 	if err != nil {
 		return
 	}
-	if s.sampledRevision > 0 && (2*usage.InUse > usage.Quota || !s.maintenance.hasOtherUsers(ctx)) {
-		s.warnOnError(ctx, "the external etcd cannot be compacted", s.maintenance.compact(ctx, s.sampledRevision))
+	if s.sampledRevision > 0 && (2*usage.InUse > usage.Quota || !s.hasOtherUsers(ctx)) {
+		s.warnOnError(ctx, "the external etcd cannot be compacted", s.compact(ctx, s.sampledRevision))
 	}
-	s.sampledAt, s.sampledRevision = time.Now(), revision
+	s.sampledAt, s.sampledRevision = time.Now(), now.Header.Revision
 }
 
 // defragment gives back the disk that compaction has freed, while all members are there to stand in for each other.
 func (s *SpaceManager) defragment(ctx context.Context, members []memberStatus) {
 	usage := s.Usage()
-	if usage.Alarm || len(members) < len(s.maintenance.members) || time.Now().Before(s.nextDefragment) {
+	if usage.Alarm || len(members) < len(s.members) || time.Now().Before(s.nextDefragment) {
 		return
 	}
 	due := func(member memberStatus) bool {
 		free := member.DbSize - member.DbSizeInUse
 		return (member.DbSize >= usage.Limit() && free >= usage.Quota/8) ||
-			(free >= worthDefragment && member.DbSizeInUse <= quickDefragment && !s.maintenance.hasOtherUsers(ctx))
+			(free >= worthDefragment && member.DbSizeInUse <= quickDefragment && !s.hasOtherUsers(ctx))
 	}
-	if err := s.maintenance.defragmentUnderLock(ctx, members, due); err != nil {
+	if err := s.defragmentUnderLock(ctx, members, due); err != nil {
 		s.warnOnError(ctx, "the metadata store cannot be defragmented", err)
 		s.nextDefragment = time.Now().Add(defragmentRetryPause)
 	}
@@ -273,6 +273,202 @@ func (s *SpaceManager) defragment(ctx context.Context, members []memberStatus) {
 
 func (s *SpaceManager) warnOnError(ctx context.Context, message string, err error) {
 	if err != nil && ctx.Err() == nil {
-		s.opts.Logger.Warn(message, "error", err)
+		s.Logger.Warn(message, "error", err)
 	}
+}
+
+const (
+	// fullKey is there while the store is full, so that all nodes agree, and still do after a restart.
+	fullKey = "space/full"
+	// defragmentKey is held, under a lease, by the node that defragments the members.
+	defragmentKey = "space/defragmenting"
+
+	statusTimeout = time.Second
+	// maintenanceTimeout allows for a member that reads or rewrites a file of many gigabytes.
+	maintenanceTimeout = 10 * time.Minute
+)
+
+type memberStatus struct {
+	*clientv3.StatusResponse
+	member clientv3.Maintenance
+}
+
+func (m memberStatus) alarmed() bool {
+	return slices.ContainsFunc(m.Errors, func(text string) bool { return strings.Contains(text, etcdserverpb.AlarmType_NOSPACE.String()) })
+}
+
+// dialMembers gives the manager a way to each member, for as long as it runs.
+func (s *SpaceManager) dialMembers() error {
+	if s.Embedded {
+		s.members = append(s.members, s.Client.Maintenance)
+	}
+	if s.Remote == nil {
+		return nil
+	}
+	for _, endpoint := range s.Remote.Endpoints() {
+		conn, err := s.Remote.Dial(endpoint)
+		if err != nil {
+			s.Close()
+			return fmt.Errorf("dialling the metadata member at %s: %w", endpoint, err)
+		}
+		context.AfterFunc(s.tasks.Context(), func() { _ = conn.Close() })
+		// Without the client's own options, a call to a member that is down fails at once.
+		s.members = append(s.members, clientv3.NewMaintenanceFromMaintenanceClient(etcdserverpb.NewMaintenanceClient(conn), nil))
+	}
+	return nil
+}
+
+// statuses leaves out the members that do not answer, or whose figures may be far behind.
+func (s *SpaceManager) statuses(ctx context.Context) []memberStatus {
+	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
+	defer cancel()
+	all, _ := tasks.Map(s.members, func(member clientv3.Maintenance) (memberStatus, error) {
+		status, err := member.Status(ctx, "")
+		if err != nil || status.Leader == 0 || status.IsLearner {
+			return memberStatus{}, err
+		}
+		return memberStatus{status, member}, nil
+	})
+	return slices.DeleteFunc(all, func(status memberStatus) bool { return status.member == nil })
+}
+
+// readFullKey also gives the store's revision.
+func (s *SpaceManager) readFullKey(ctx context.Context, timeout time.Duration) (*clientv3.GetResponse, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	return s.Client.Get(ctx, s.Root+fullKey)
+}
+
+// hasOtherUsers reports whether the store has, or may have, keys that are no region's.
+func (s *SpaceManager) hasOtherUsers(ctx context.Context) bool {
+	if !s.External {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
+	defer cancel()
+	for _, outside := range [][2]string{{"\x00", s.Regions}, {clientv3.GetPrefixRangeEnd(s.Regions), "\x00"}} {
+		if found, err := s.Client.Get(ctx, outside[0], clientv3.WithRange(outside[1]), clientv3.WithCountOnly()); err != nil || found.Count > 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// compact returns once the history before a revision is gone, even if another node asked first.
+func (s *SpaceManager) compact(ctx context.Context, revision int64) error {
+	ctx, cancel := context.WithTimeout(ctx, maintenanceTimeout)
+	defer cancel()
+	if _, err := s.Client.Compact(ctx, revision, clientv3.WithCompactPhysical()); !errors.Is(err, rpctypes.ErrCompacted) {
+		return err
+	}
+	return nil
+}
+
+// compactAll drops all history, and returns once a member's status shows it.
+func (s *SpaceManager) compactAll(ctx context.Context) error {
+	now, err := s.readFullKey(ctx, changeTimeout)
+	if err == nil {
+		err = s.compact(ctx, now.Header.Revision)
+	}
+	if err != nil {
+		return err
+	}
+	// A member counts freed pages only two commits later, which an idle one never makes.
+	// Revoking a lease forces a commit, and adds no revision.
+	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
+	defer cancel()
+	for range 3 {
+		lease, err := s.Client.Grant(ctx, int64(time.Minute.Seconds()))
+		if err == nil {
+			_, err = s.Client.Revoke(ctx, lease.ID)
+		}
+		if errors.Is(err, rpctypes.ErrNoSpace) {
+			break // defragmenting will count them
+		} else if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *SpaceManager) markFull(ctx context.Context, full bool) error {
+	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
+	defer cancel()
+	write := clientv3.OpDelete(s.Root + fullKey)
+	if full {
+		write = clientv3.OpPut(s.Root+fullKey, "")
+	}
+	_, err := s.Client.Txn(ctx).Then(write).Commit()
+	return err
+}
+
+// defragmentUnderLock does the members that are due, one after another, unless another node is at it.
+func (s *SpaceManager) defragmentUnderLock(ctx context.Context, members []memberStatus, due func(memberStatus) bool) error {
+	if !slices.ContainsFunc(members, due) {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, maintenanceTimeout)
+	defer cancel()
+	lease, err := s.Client.Grant(ctx, int64(maintenanceTimeout.Seconds()))
+	if err != nil {
+		return err
+	}
+	defer func() {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopTimeout)
+		defer cancel()
+		_, _ = s.Client.Revoke(ctx, lease.ID) // or else it expires
+	}()
+	key := s.Root + defragmentKey
+	taken, err := s.Client.Txn(ctx).If(clientv3.Compare(clientv3.ModRevision(key), "=", 0)).
+		Then(clientv3.OpPut(key, "", clientv3.WithLease(lease.ID))).Commit()
+	if err != nil || !taken.Succeeded {
+		return err
+	}
+	return s.defragmentEach(ctx, due)
+}
+
+// defragmentEach asks each member how it stands just before its turn, since another node may have done it.
+func (s *SpaceManager) defragmentEach(ctx context.Context, due func(memberStatus) bool) error {
+	for _, member := range s.members {
+		asking, cancel := context.WithTimeout(ctx, changeTimeout)
+		status, err := member.Status(asking, "")
+		cancel()
+		if err != nil || !due(memberStatus{status, member}) {
+			continue
+		}
+		if _, err := member.Defragment(ctx, ""); err != nil {
+			return fmt.Errorf("defragmenting member %x: %w", status.Header.MemberId, err)
+		}
+		s.Logger.Info("defragmented a metadata member", "member", fmt.Sprintf("%x", status.Header.MemberId), "size_before", status.DbSize)
+	}
+	return nil
+}
+
+// disarm ends the NOSPACE alarm, after defragmenting each member whose file has reached the limit. It takes no lock:
+// none can be written, and the store takes no writes that defragmenting could hold up.
+func (s *SpaceManager) disarm(ctx context.Context, limit int64) error {
+	ctx, cancel := context.WithTimeout(ctx, maintenanceTimeout)
+	defer cancel()
+	defragmenting := s.defragmentEach(ctx, func(member memberStatus) bool { return member.DbSize >= limit })
+	for _, member := range s.statuses(ctx) {
+		if member.DbSizeQuota > 0 && member.DbSize >= member.DbSizeQuota-member.DbSizeQuota/50 {
+			return errors.Join(defragmenting, fmt.Errorf("member %x still takes %d of its %d bytes: raise its --quota-backend-bytes",
+				member.Header.MemberId, member.DbSize, member.DbSizeQuota))
+		}
+	}
+	ctx, cancel = context.WithTimeout(ctx, changeTimeout)
+	defer cancel()
+	raised, err := s.Client.AlarmList(ctx)
+	if err != nil {
+		return fmt.Errorf("listing the alarms: %w", err)
+	}
+	for _, alarm := range raised.Alarms {
+		if alarm.Alarm != etcdserverpb.AlarmType_NOSPACE {
+			continue
+		}
+		if _, err := s.Client.AlarmDisarm(ctx, (*clientv3.AlarmMember)(alarm)); err != nil {
+			return fmt.Errorf("disarming the alarm: %w", err)
+		}
+	}
+	return defragmenting
 }

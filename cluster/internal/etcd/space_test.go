@@ -126,7 +126,7 @@ func TestExternalStoreKeepsHistoryOnlyForOtherUsersAndWhileThereIsRoom(t *testin
 			defer m.Close()
 			old := rewrite(t, m, c.key, c.writes)
 			s := spaceOf(t, m, true)
-			s.lowest = s.opts.Quota // so that only age and the quota count, not growth
+			s.lowest = s.Quota // so that only age and the quota count, not growth
 			s.check(t.Context())
 			if compacted(t, m, old) {
 				t.Fatal("history was dropped before its time")
@@ -149,9 +149,9 @@ func TestStatusOfAMemberThatHasStoppedIsAnError(t *testing.T) {
 	remote, err := DialMembers(m.opts.Port, m.opts.Peers, MaintenanceService, m.opts.Logger)
 	must(t, err)
 	defer remote.Close()
-	calls, err := newMaintenance(SpaceOptions{Client: m.Client, Embedded: true, Remote: remote})
+	calls, err := newSpaceManager(SpaceOptions{Client: m.Client, Embedded: true, Remote: remote})
 	must(t, err)
-	defer calls.close()
+	defer calls.Close()
 	for _, stopped := range []bool{false, true} {
 		for i, member := range calls.members {
 			if _, err := member.Status(t.Context(), ""); (err != nil) != stopped {
@@ -183,8 +183,8 @@ func TestMembersAreDefragmentedOneAtATime(t *testing.T) {
 	m := startAlone(t, t.TempDir())
 	defer m.Close()
 	var busy, done atomic.Int64
-	first, second := spaceOf(t, m, false).maintenance, spaceOf(t, m, false).maintenance
-	run := func(node *maintenance) {
+	first, second := spaceOf(t, m, false), spaceOf(t, m, false)
+	run := func(node *SpaceManager) {
 		must(t, node.defragmentUnderLock(t.Context(), node.statuses(t.Context()), func(memberStatus) bool { return true }))
 	}
 	var once sync.Once

@@ -16,7 +16,7 @@ import (
 	"github.com/geminga-mq/geminga/cluster/internal/port"
 )
 
-func startPool(t *testing.T, name string, onChange func(string, []byte), lookup Lookup) (p *Pool, address string) {
+func startPool(t *testing.T, name string, onChange func(string, []byte), lookup func(context.Context, string, string) ([]netip.Addr, error)) (p *Pool, address string) {
 	t.Helper()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
@@ -48,10 +48,10 @@ func TestANodeFollowsItsOwnName(t *testing.T) {
 			knownAt.Store(n.Address())
 		}
 	}
-	peer, _ := startPool(t, "peer", look, func(context.Context, string) ([]netip.Addr, error) { return slices.Clone(right), nil })
+	peer, _ := startPool(t, "peer", look, func(context.Context, string, string) ([]netip.Addr, error) { return slices.Clone(right), nil })
 
 	var lookups atomic.Int64
-	pod, address := startPool(t, "pod", func(string, []byte) {}, func(context.Context, string) ([]netip.Addr, error) {
+	pod, address := startPool(t, "pod", func(string, []byte) {}, func(context.Context, string, string) ([]netip.Addr, error) {
 		switch lookups.Add(1) {
 		case 1:
 			return nil, errors.New("no such host")

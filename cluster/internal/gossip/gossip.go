@@ -31,8 +31,8 @@ type Options struct {
 	Port    *port.Port
 	Name    string
 	Address string
-	// Lookup resolves the host of Address; DNS does if it is nil.
-	Lookup Lookup
+	// Lookup resolves the host of Address; DNS does if it is nil. It gives an address or an error.
+	Lookup func(ctx context.Context, network, host string) ([]netip.Addr, error)
 	// Meta is what this node says of itself.
 	Meta []byte
 	// OnChange gets a node's latest meta, or nil when it has died or left. It must not block.
@@ -58,7 +58,7 @@ func Start(ctx context.Context, opts Options) (*Pool, error) {
 			len(compressed), maxInitialMeta)
 	}
 	if opts.Lookup == nil {
-		opts.Lookup = lookUpInDNS
+		opts.Lookup = net.DefaultResolver.LookupNetIP
 	}
 	self, err := opts.awaitAddress(ctx)
 	if err != nil {
@@ -194,12 +194,6 @@ const (
 	warnInterval     = 5 * time.Second
 )
 
-type Lookup func(ctx context.Context, host string) ([]netip.Addr, error)
-
-func lookUpInDNS(ctx context.Context, host string) ([]netip.Addr, error) {
-	return net.DefaultResolver.LookupNetIP(ctx, "ip", host)
-}
-
 // resolve returns where the others reach this node. It keeps to current for as long as the name has that address.
 func (o Options) resolve(ctx context.Context, current netip.AddrPort) (netip.AddrPort, error) {
 	if literal, err := netip.ParseAddrPort(o.Address); err == nil {
@@ -215,11 +209,9 @@ func (o Options) resolve(ctx context.Context, current netip.AddrPort) (netip.Add
 	if err != nil {
 		return current, err
 	}
-	found, err := o.Lookup(ctx, host)
+	found, err := o.Lookup(ctx, "ip", host)
 	if err != nil {
 		return current, err
-	} else if len(found) == 0 {
-		return current, fmt.Errorf("%s has no address", host)
 	}
 	for i := range found {
 		found[i] = found[i].Unmap()

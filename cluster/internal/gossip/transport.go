@@ -80,9 +80,7 @@ func (t *transport) receive(ctx context.Context, conn net.Conn) {
 			if from, err = net.ResolveTCPAddr("tcp", string(packet)); err != nil {
 				return
 			}
-			continue
-		}
-		if !tasks.Send(ctx, t.packets, &memberlist.Packet{Buf: packet, From: from, Timestamp: time.Now()}) {
+		} else if !tasks.Send(ctx, t.packets, &memberlist.Packet{Buf: packet, From: from, Timestamp: time.Now()}) {
 			return
 		}
 	}

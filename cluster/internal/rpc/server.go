@@ -83,7 +83,7 @@ func (s *Server) serve(ctx context.Context, conn net.Conn) {
 			s.room.Release(weight)
 			return
 		}
-		s.dispatch(h.label, *request, func(err error, parts ...[]byte) {
+		reply := func(err error, parts ...[]byte) {
 			if err != nil {
 				label := errorLabel
 				if h.id&wantsCode != 0 {
@@ -96,15 +96,11 @@ func (s *Server) serve(ctx context.Context, conn net.Conn) {
 			putBuffer(request)
 			s.room.Release(weight)
 			unanswered.Release(1)
-		})
+		}
+		if handler, ok := s.handlers.Load(h.label); ok {
+			handler.(Handler)(*request, reply)
+		} else {
+			reply(fmt.Errorf("the node is not serving %s", h.label))
+		}
 	}
-}
-
-func (s *Server) dispatch(method string, request []byte, reply Reply) {
-	found, _ := s.handlers.Load(method)
-	if handler, ok := found.(Handler); ok {
-		handler(request, reply)
-		return
-	}
-	reply(fmt.Errorf("the node is not serving %s", method))
 }
