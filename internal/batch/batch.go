@@ -83,6 +83,15 @@ func Open(ctx context.Context, stored []byte) (*Batch, error) {
 	return b, nil
 }
 
+// TryOpen is Open, except that it returns nil for an entry that is opaque or unreadable. So it fails only if ctx ends.
+func TryOpen(ctx context.Context, stored []byte) (*Batch, error) {
+	b, err := Open(ctx, stored)
+	if errors.Is(err, ErrOpaque) || errors.Is(err, ErrUnreadable) {
+		return nil, nil
+	}
+	return b, err
+}
+
 func (b *Batch) inflate(ctx context.Context) error {
 	if b.PlainSize > MaxSize {
 		return fmt.Errorf("%w, to %d", ErrTooLarge, b.PlainSize)

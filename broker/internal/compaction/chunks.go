@@ -61,7 +61,7 @@ func (ms chunkedMessages) add(e *storage.Entry, c chunk) *chunkedMessage {
 		m = &chunkedMessage{start: e.Index}
 		ms[c.uuid] = append(ms[c.uuid], m)
 	}
-	w := latestMessage{messagePosition{e.Index, 0}, versionOf(e)}
+	w := messageAt(e, 0)
 	switch {
 	case !m.complete && c.number == m.next:
 		m.next, m.complete, m.size = m.next+1, c.last(), m.size+len(e.Data)
@@ -89,8 +89,7 @@ func (ms chunkedMessages) at(index int64, c chunk) *chunkedMessage {
 // touches reports whether the round's new entries write a key.
 func (r *round) touches(k keyHash) bool {
 	_, whole := r.latest[k]
-	_, chunked := r.chunkedKeys[k]
-	return whole || chunked
+	return whole || r.chunkedKeys[k]
 }
 
 // findChunked goes through the chunks of the round's keys, old and new, and has each complete message compete.
@@ -102,7 +101,7 @@ func (r *round) findChunked(ctx context.Context) error {
 		}
 		if c, is := chunkOf(e); is && (r.touches(c.key) || e.Kind != storage.Message) {
 			if m := r.chunked.add(e, c); m.complete && r.touches(c.key) && m.last.Kind != storage.Placeholder {
-				r.compete(c.key, m.written)
+				r.latest.compete(c.key, m.written)
 			}
 		}
 	}

@@ -20,6 +20,7 @@ import (
 	"iter"
 	"unique"
 
+	"github.com/bits-and-blooms/bitset"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/geminga-mq/geminga/internal/batch"
@@ -53,14 +54,13 @@ func run(ctx context.Context, topic string, log *storage.Log, end int64, expired
 		}
 		r := &round{
 			log: log, view: log.Compacted(), maxKeys: maxKeys, truncated: log.Trimmer.Truncated(), from: from, horizon: from,
-			latest: map[keyHash]latestMessage{}, highest: map[storage.Origin]storage.Rank{}, unopenedKeys: map[keyHash]struct{}{},
-			chunkedKeys: map[keyHash]struct{}{},
+			latest: latestByKey{}, highest: map[storage.Origin]storage.Rank{}, unopenedKeys: map[keyHash]bool{},
+			chunkedKeys: map[keyHash]bool{}, expiredFrom: max(end, from),
 		}
-		r.expiredFrom = max(end, from)
 		if expired {
 			r.expiredFrom = from
 		}
-		if err := r.findLatest(ctx, from, end); err != nil {
+		if err := r.findLatest(ctx, end); err != nil {
 			return removed, err
 		}
 		r.stability = log.Replication.Stability(r.horizon, r.highest)
@@ -116,12 +116,25 @@ type latestMessage struct {
 	version version
 }
 
+func messageAt(e *storage.Entry, at int) latestMessage {
+	return latestMessage{messagePosition{e.Index, at}, versionOf(e)}
+}
+
 // beats reports whether a message holds against another of its key.
 func (m latestMessage) beats(other latestMessage) bool {
 	if m.index < other.index {
 		return m.version.supersedes(other.version)
 	}
 	return !other.version.supersedes(m.version)
+}
+
+// latestByKey has the latest message of each key among those that it has been shown.
+type latestByKey map[keyHash]latestMessage
+
+func (l latestByKey) compete(k keyHash, m latestMessage) {
+	if m.beats(l[k]) {
+		l[k] = m
+	}
 }
 
 type round struct {
@@ -131,7 +144,7 @@ type round struct {
 	// The entries between from and horizon are new. highest has the rank of each origin's last.
 	from, horizon int64
 	truncated     int64
-	latest        map[keyHash]latestMessage
+	latest        latestByKey
 	highest       map[storage.Origin]storage.Rank
 	stability     *storage.CausalStability
 	removed       int64
@@ -139,13 +152,13 @@ type round struct {
 	expiredFrom int64
 
 	// chunkedKeys are those of the new chunks. chunked is nil until findChunked has run.
-	chunkedKeys map[keyHash]struct{}
+	chunkedKeys map[keyHash]bool
 	chunked     chunkedMessages
 
 	// An entry that cannot be opened survives whole, unless clearKey can read its key. A later tombstone must then
 	// stay too, or the key would come back. unopenedKeys has the keys of such entries, and unopenedAnyKey says that one
 	// of them could hold any key.
-	unopenedKeys   map[keyHash]struct{}
+	unopenedKeys   map[keyHash]bool
 	unopenedAnyKey bool
 }
 
@@ -177,17 +190,18 @@ func entries(ctx context.Context, view entrySource, from, end int64) iter.Seq2[*
 	}
 }
 
-func isUnopenable(err error) bool {
-	return errors.Is(err, batch.ErrOpaque) || errors.Is(err, batch.ErrUnreadable)
-}
-
 // findLatest is the first phase. It sets the horizon.
-func (r *round) findLatest(ctx context.Context, from, end int64) error {
-	for e, err := range entries(ctx, r.view, from, end) {
-		if err == nil {
-			err = r.indexEntry(ctx, e)
-		}
+func (r *round) findLatest(ctx context.Context, end int64) error {
+	for e, err := range entries(ctx, r.view, r.from, end) {
 		if err != nil {
+			return err
+		}
+		if e.Stamp != 0 {
+			r.highest[e.Origin] = e.Rank()
+		}
+		if c, is := chunkOf(e); is {
+			r.chunkedKeys[c.key] = true
+		} else if err := eachKey(ctx, e, r.latest.compete); err != nil {
 			return err
 		}
 		r.horizon = e.Index + 1
@@ -199,23 +213,6 @@ func (r *round) findLatest(ctx context.Context, from, end int64) error {
 		return nil
 	}
 	return r.findChunked(ctx)
-}
-
-func (r *round) indexEntry(ctx context.Context, e *storage.Entry) error {
-	if e.Stamp != 0 {
-		r.highest[e.Origin] = e.Rank()
-	}
-	if c, is := chunkOf(e); is {
-		r.chunkedKeys[c.key] = struct{}{}
-		return nil
-	}
-	return eachKey(ctx, e, func(k keyHash, at int) { r.compete(k, latestMessage{messagePosition{e.Index, at}, versionOf(e)}) })
-}
-
-func (r *round) compete(k keyHash, m latestMessage) {
-	if m.beats(r.latest[k]) {
-		r.latest[k] = m
-	}
 }
 
 // clearKey returns the key that an entry writes though it cannot be opened: that of an encrypted
@@ -231,24 +228,22 @@ func clearKey(e *storage.Entry) (k keyHash, known bool) {
 	return keyOf(&h.Message), true
 }
 
-// eachKey visits the key and the batch index of each message of an entry that has one which can be read.
-func eachKey(ctx context.Context, e *storage.Entry, visit func(k keyHash, at int)) error {
+// eachKey visits each message of an entry that has a key which can be read.
+func eachKey(ctx context.Context, e *storage.Entry, visit func(keyHash, latestMessage)) error {
 	if !e.HasMessages() {
 		return nil
 	}
-	b, err := batch.Open(ctx, e.Data)
-	if isUnopenable(err) {
-		if k, known := clearKey(e); known {
-			visit(k, 0)
+	b, err := batch.TryOpen(ctx, e.Data)
+	if b == nil {
+		if k, known := clearKey(e); known && err == nil {
+			visit(k, messageAt(e, 0))
 		}
-		return nil
-	} else if err != nil {
 		return err
 	}
 	defer b.Close()
 	for i, m := range b.Messages() {
 		if m.Key != nil && !m.CompactedOut {
-			visit(keyOf(&m), i)
+			visit(keyOf(&m), messageAt(e, i))
 		}
 	}
 	return nil
@@ -281,21 +276,22 @@ func (r *round) compactEntry(ctx context.Context, e storage.Entry, to *storage.C
 	// Of a duplicate copy, what has no key to go by is kept in the original.
 	duplicate, originals := e.Kind == storage.DuplicateCopy, e.DuplicateOf
 	e.ForPeers()
-	b, err := batch.Open(ctx, e.Data)
-	if isUnopenable(err) {
+	b, err := batch.TryOpen(ctx, e.Data)
+	if err != nil {
+		return nil, err
+	}
+	if b == nil {
 		if h, err := batch.ReadHeader(e.Data); err == nil && !h.Batched && h.Key == nil && e.Index >= r.expiredFrom {
 			return nil, nil
 		}
 		if k, known := clearKey(&e); !known && duplicate {
 			return nil, nil
-		} else if known && !r.isLatest(k, latestMessage{messagePosition{e.Index, 0}, versionOf(&e)}) {
+		} else if known && !r.isLatest(k, messageAt(&e, 0)) {
 			r.removed++
 			return nil, nil
 		}
 		r.recordUnopened(e.Data)
 		return &e, nil
-	} else if err != nil {
-		return nil, err
 	}
 	defer b.Close()
 
@@ -304,7 +300,7 @@ func (r *round) compactEntry(ctx context.Context, e storage.Entry, to *storage.C
 			_, duplicate := originalOf(originals, at)
 			return !duplicate && e.Index < r.expiredFrom
 		}
-		return r.survives(&e, m, messagePosition{e.Index, at}, to)
+		return r.survives(&e, m, at, to)
 	})
 	r.removed += int64(removed)
 	if kept == 0 || err != nil {
@@ -313,17 +309,15 @@ func (r *round) compactEntry(ctx context.Context, e storage.Entry, to *storage.C
 	return &e, nil
 }
 
-func hasBit(mask []uint64, i int) bool { return i/64 < len(mask) && mask[i/64]>>(i%64)&1 != 0 }
-
 // filterBatch removes from an opened entry the messages for which keep is false. If none is kept, it leaves the entry's
 // data as it is.
 func filterBatch(b *batch.Batch, e *storage.Entry, keep func(at int, m *batch.Message) bool) (kept, removed int, err error) {
-	surviving := make([]uint64, (b.Count+63)/64)
+	surviving := bitset.New(uint(b.Count))
 	for i, m := range b.Messages() {
 		switch {
 		case m.CompactedOut:
 		case keep(i, &m):
-			surviving[i/64] |= 1 << (i % 64)
+			surviving.Set(uint(i))
 			kept++
 		default:
 			removed++
@@ -331,15 +325,14 @@ func filterBatch(b *batch.Batch, e *storage.Entry, keep func(at int, m *batch.Me
 	}
 	e.Surviving = nil
 	if kept > 0 && kept < b.Count {
-		e.Surviving = surviving
+		e.Surviving = surviving.Words()
 	}
 	if kept > 0 && removed > 0 {
-		e.Data, err = b.Retain(func(i int) bool { return hasBit(surviving, i) })
+		e.Data, err = b.Retain(func(i int) bool { return surviving.Test(uint(i)) })
 	}
 	return kept, removed, err
 }
 
-// isLatest reports whether a message is the latest of its key.
 func (r *round) isLatest(k keyHash, m latestMessage) bool {
 	latest, seen := r.latest[k]
 	if !seen || latest.messagePosition == m.messagePosition {
@@ -353,20 +346,20 @@ func (r *round) isLatest(k keyHash, m latestMessage) bool {
 	return true
 }
 
-func (r *round) survives(e *storage.Entry, m *batch.Message, at messagePosition, to *storage.Compaction) bool {
+func (r *round) survives(e *storage.Entry, m *batch.Message, at int, to *storage.Compaction) bool {
 	k := keyOf(m)
-	if !r.isLatest(k, latestMessage{at, versionOf(e)}) {
+	if !r.isLatest(k, messageAt(e, at)) {
 		return false
 	}
 	// Only some clients mark a tombstone as null. The others send an empty value.
-	if _, unopened := r.unopenedKeys[k]; unopened || r.unopenedAnyKey || (!m.Null && len(m.Payload) > 0) {
+	if r.unopenedKeys[k] || r.unopenedAnyKey || (!m.Null && len(m.Payload) > 0) {
 		return true
 	}
 	if !r.stability.Stable(e) {
 		to.KeptUnstable()
 		return true
 	}
-	to.DroppedTombstone(at.index)
+	to.DroppedTombstone(e.Index)
 	return false
 }
 
@@ -376,7 +369,7 @@ func (r *round) recordUnopened(data []byte) {
 	case err != nil || h.Batched || len(r.unopenedKeys) >= r.maxKeys:
 		r.unopenedAnyKey = true
 	case h.Key != nil:
-		r.unopenedKeys[keyOf(&h.Message)] = struct{}{}
+		r.unopenedKeys[keyOf(&h.Message)] = true
 	}
 }
 

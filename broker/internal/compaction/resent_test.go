@@ -38,7 +38,7 @@ func TestAResendIsDeliveredAgainOnlyToTakeItsKeyBack(t *testing.T) {
 				}
 				h, _ := batch.ReadHeader(e.Data)
 				got = append(got, fmt.Sprintf("%s%d", h.Producer, h.Sequence))
-				if e.Surviving == nil || hasBit(e.Surviving, 1) {
+				if e.Surviving == nil || e.Surviving[0]&2 != 0 {
 					keyless = append(keyless, got[len(got)-1])
 				}
 			}

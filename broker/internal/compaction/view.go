@@ -55,7 +55,7 @@ func NewView(log *storage.Log, compacted storage.CompactedView) *View {
 
 // versionTable has the latest message of keys among the entries before next, if that is above floor.
 type versionTable struct {
-	versions map[keyHash]latestMessage
+	versions latestByKey
 	floor    storage.Rank
 	next     int64
 	// onlyBelow, unless zero, says that it has just the keys of the late entries from next up to that index.
@@ -101,8 +101,8 @@ func (v *View) isLate(e *storage.Entry) bool { return e.Late && !v.IsThinned(e.I
 
 // latestResends returns the latest of each key among some entries with duplicates, so that a producer which resends
 // several values does not take a consumer back through them. It also returns the entries that it had room for.
-func latestResends(ctx context.Context, read []storage.Entry) (map[keyHash]latestMessage, []storage.Entry, error) {
-	latest := map[keyHash]latestMessage{}
+func latestResends(ctx context.Context, read []storage.Entry) (latestByKey, []storage.Entry, error) {
+	latest := latestByKey{}
 	for i := range read {
 		if len(latest) >= keysPerView {
 			return latest, read[:i], nil
@@ -111,16 +111,10 @@ func latestResends(ctx context.Context, read []storage.Entry) (map[keyHash]lates
 		if e.DuplicateOf == nil {
 			continue
 		}
-		if _, chunked := chunkOf(e); chunked {
-			continue
-		}
-		err := eachKey(ctx, e, func(k keyHash, at int) {
-			if m := (latestMessage{messagePosition{e.Index, at}, versionOf(e)}); m.beats(latest[k]) {
-				latest[k] = m
+		if _, chunked := chunkOf(e); !chunked {
+			if err := eachKey(ctx, e, latest.compete); err != nil {
+				return nil, nil, err
 			}
-		})
-		if err != nil {
-			return nil, nil, err
 		}
 	}
 	return latest, read, nil
@@ -131,7 +125,7 @@ func (v *View) Footprint() int64 { return keyCost * v.keys.Load() }
 
 // filterEntry removes the messages of an entry that an earlier one supersedes, or a later one that the subscription has
 // acked, and the duplicates that the consumer can do without.
-func (v *View) filterEntry(ctx context.Context, e *storage.Entry, resends map[keyHash]latestMessage) (err error) {
+func (v *View) filterEntry(ctx context.Context, e *storage.Entry, resends latestByKey) (err error) {
 	// The tables come first, so that no two batches are open at once.
 	late, overtaken := v.isLate(e), e.Index < v.ackedAhead.end() && v.ackedAhead.mayBeSuperseded(e)
 	floor, delivered := v.deliveredOriginals(ctx, e)
@@ -203,12 +197,10 @@ func (v *View) deliveredOriginals(ctx context.Context, e *storage.Entry) (floor 
 // filterByKey leaves in an entry the keys that hold, and the messages with no known key that are no duplicates. It
 // reports whether anything is left.
 func filterByKey(ctx context.Context, e *storage.Entry, holds func(k keyHash, at int) bool) (bool, error) {
-	b, err := batch.Open(ctx, e.Data)
-	if isUnopenable(err) {
+	b, err := batch.TryOpen(ctx, e.Data)
+	if b == nil {
 		k, known := clearKey(e)
-		return known && holds(k, 0) || !known && e.DuplicateOf == nil, nil
-	} else if err != nil {
-		return false, err
+		return known && holds(k, 0) || !known && e.DuplicateOf == nil, err
 	}
 	defer b.Close()
 	left, _, err := filterBatch(b, e, func(at int, m *batch.Message) bool {
@@ -236,7 +228,7 @@ func (v *View) advanceTable(ctx context.Context, e *storage.Entry, floor storage
 		return err
 	}
 	if !fits || start > t.next {
-		*t = versionTable{versions: map[keyHash]latestMessage{}, floor: floor, next: start}
+		*t = versionTable{versions: latestByKey{}, floor: floor, next: start}
 	}
 	if whole, err := v.fillTable(ctx, e.Index); whole || err != nil {
 		return err
@@ -260,8 +252,7 @@ func (v *View) fillTable(ctx context.Context, end int64) (whole bool, err error)
 			return false, nil
 		}
 		if e.Stamp == 0 || e.Rank().Compare(t.floor) > 0 {
-			err = eachKey(ctx, e, func(k keyHash, at int) {
-				later := latestMessage{messagePosition{e.Index, at}, versionOf(e)}
+			err = eachKey(ctx, e, func(k keyHash, later latestMessage) {
 				if earlier, found := t.versions[k]; (found || t.onlyBelow == 0) && later.beats(earlier) {
 					t.versions[k] = later
 				}
@@ -278,14 +269,14 @@ func (v *View) fillTable(ctx context.Context, end int64) (whole bool, err error)
 
 // tableOfLateKeys returns an empty table for the keys of an entry, and of the late or resent ones that follow it.
 func (v *View) tableOfLateKeys(ctx context.Context, first *storage.Entry, floor storage.Rank) (t versionTable, err error) {
-	t = versionTable{versions: map[keyHash]latestMessage{}, floor: floor}
+	t = versionTable{versions: latestByKey{}, floor: floor}
 	_, end := v.held.Bounds()
 	for e, err := range entries(ctx, v.held, first.Index, min(end, first.Index+int64(4*v.maxKeys))) {
 		if err == nil && (e.Late || e.DuplicateOf != nil) {
 			if e.Rank().Compare(t.floor) < 0 {
 				t.floor = e.Rank()
 			}
-			err = eachKey(ctx, e, func(k keyHash, _ int) { t.versions[k] = latestMessage{} })
+			err = eachKey(ctx, e, func(k keyHash, _ latestMessage) { t.versions[k] = latestMessage{} })
 		}
 		if err != nil {
 			return versionTable{}, err
@@ -397,7 +388,7 @@ func (a *ackedAhead) loadVersionsFor(ctx context.Context, view, held entrySource
 		limit := index + 1
 		for e, err := range entries(ctx, view, index, min(a.end(), index+int64(4*maxKeys))) {
 			if err == nil && a.mayBeSuperseded(e) {
-				err = eachKey(ctx, e, func(k keyHash, _ int) { a.versions[k] = version{} })
+				err = eachKey(ctx, e, func(k keyHash, _ latestMessage) { a.versions[k] = version{} })
 			}
 			if err != nil {
 				return err
@@ -411,10 +402,9 @@ func (a *ackedAhead) loadVersionsFor(ctx context.Context, view, held entrySource
 	}
 	for e, err := range entries(ctx, held, a.scanned, a.end()) {
 		if err == nil && e.Stamp != 0 && !a.mayBeSuperseded(e) {
-			acked := versionOf(e)
-			err = eachKey(ctx, e, func(k keyHash, _ int) {
-				if highest, found := a.versions[k]; found && (highest.stamp == 0 || acked.supersedes(highest)) {
-					a.versions[k] = acked
+			err = eachKey(ctx, e, func(k keyHash, acked latestMessage) {
+				if highest, found := a.versions[k]; found && (highest.stamp == 0 || acked.version.supersedes(highest)) {
+					a.versions[k] = acked.version
 				}
 			})
 		}

@@ -248,17 +248,10 @@ func (f *Filter) applyToMessage(ctx context.Context, e *storage.Entry, m *wire.M
 }
 
 func (f *Filter) applyToBatch(ctx context.Context, e *storage.Entry, m *wire.Metadata) (Outcome, error) {
-	var ids []int64
-	if !m.Encrypted {
-		// The log may open batches too, so this one is not kept open meanwhile.
-		b, inside, err := open(ctx, e.Data)
-		if err != nil {
-			return Unchanged, err
-		}
-		ids = inside
-		if b != nil {
-			b.Close()
-		}
+	// The log may open batches too, so this one is not kept open meanwhile.
+	ids, err := idsInside(ctx, e.Data)
+	if err != nil {
+		return Unchanged, err
 	}
 	switch id := e.ProducerFirst; {
 	case ids != nil && ids[0] == id:

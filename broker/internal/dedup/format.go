@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"hash/crc32"
 	"hash/maphash"
@@ -30,14 +29,13 @@ func (Format) SequenceIDs(ctx context.Context, e *storage.Entry) (*sequence.Set,
 		}
 		return sequence.Of(int64(h.Sequence)), nil
 	}
-	b, ids, err := open(ctx, e.Data)
+	ids, err := idsInside(ctx, e.Data)
 	if err != nil {
 		return nil, err
 	}
-	if b == nil {
+	if ids == nil {
 		return estimate(min(e.ProducerFirst, e.ProducerLast), e.Count), nil
 	}
-	defer b.Close()
 	return setOf(ids), nil
 }
 
@@ -55,20 +53,14 @@ func (Format) PublishTime(e *storage.Entry) int64 {
 	return e.Time
 }
 
-// open returns a batch and its ids, or nothing if they cannot be read. It fails only if ctx ends.
-func open(ctx context.Context, data []byte) (*batch.Batch, []int64, error) {
-	b, err := batch.Open(ctx, data)
-	if errors.Is(err, batch.ErrOpaque) || errors.Is(err, batch.ErrUnreadable) {
-		return nil, nil, nil
-	} else if err != nil {
-		return nil, nil, err
+// idsInside returns the ids of a batch, or nil if they cannot be read. It fails only if ctx ends.
+func idsInside(ctx context.Context, data []byte) ([]int64, error) {
+	b, err := batch.TryOpen(ctx, data)
+	if b == nil {
+		return nil, err
 	}
-	ids := b.SequenceIDs()
-	if ids == nil {
-		b.Close()
-		return nil, nil, nil
-	}
-	return b, ids, nil
+	defer b.Close()
+	return b.SequenceIDs(), nil
 }
 
 // consecutive returns so many ids from the first.
@@ -105,7 +97,7 @@ var digestSeed = maphash.MakeSeed()
 
 // Digests stands for an entry's messages whatever batch they are in, and whichever region holds it. It fails only if ctx ends.
 func (Format) Digests(ctx context.Context, e *storage.Entry) ([]storage.Digest, error) {
-	b, ids, err := open(ctx, e.Data)
+	b, err := batch.TryOpen(ctx, e.Data)
 	if err != nil {
 		return nil, err
 	}
@@ -113,6 +105,10 @@ func (Format) Digests(ctx context.Context, e *storage.Entry) ([]storage.Digest, 
 		return digestOfEntry(e.Data), nil
 	}
 	defer b.Close()
+	ids := b.SequenceIDs()
+	if ids == nil {
+		return digestOfEntry(e.Data), nil
+	}
 	digests := make([]storage.Digest, len(ids))
 	for i, m := range b.Messages() {
 		digests[i] = storage.Digest{ID: ids[i], Sum: sum(&m, 0)}

@@ -16,7 +16,6 @@ const (
 	resendBurst, resendLimit = 2 * time.Second, 5 * time.Minute
 )
 
-// ProducerInfo describes a producer that has attached.
 type ProducerInfo struct {
 	Name                 string
 	GoClient, JavaClient bool

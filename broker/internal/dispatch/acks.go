@@ -26,13 +26,12 @@ func (c *Consumer) Ack(ids []wire.ID) error {
 			index, ok := s.find(id)
 			if s.ackState.paused {
 				// Whether this ack is refused may depend on those before it.
-				s.cursor.Ack(whole...)
+				s.Cursor.Ack(whole...)
 				whole = whole[:0]
 			}
 			switch {
-			case !ok && failure == nil:
-				failure = s.checkGone(id)
 			case !ok:
+				failure = cmp.Or(failure, s.checkGone(id))
 			case !s.admitAck(index, len(id.Remaining)):
 				if failure == nil {
 					failure = fmt.Errorf("an ack was refused, and its message will be sent again: ack the oldest messages first, since %w", s.ackState.charge.Account.Refusal())
@@ -44,7 +43,7 @@ func (c *Consumer) Ack(ids []wire.ID) error {
 				failure = cmp.Or(failure, c.ackPart(index, id.Remaining))
 			}
 		}
-		s.cursor.Ack(whole...)
+		s.Cursor.Ack(whole...)
 		if len(whole) > 0 {
 			s.dropPartlyReadBatches(whole[len(whole)-1])
 		}
@@ -67,11 +66,11 @@ func (c *Consumer) AckThrough(id wire.ID) error {
 		case !ok:
 			return s.checkGone(id)
 		case id.Entry < 0:
-			s.cursor.AckThrough(index - 1)
+			s.Cursor.AckThrough(index - 1)
 		case len(id.Remaining) == 0:
-			s.cursor.AckThrough(index)
+			s.Cursor.AckThrough(index)
 		default:
-			s.cursor.AckThrough(index - 1)
+			s.Cursor.AckThrough(index - 1)
 			return c.ackPart(index, id.Remaining)
 		}
 		return nil
@@ -95,9 +94,9 @@ func (c *Consumer) ack(count int64, apply func(*Subscription) error) error {
 
 // checkGone returns nil if an id that the log does not hold is from before its first entry, and so needs no ack.
 func (s *Subscription) checkGone(id wire.ID) error {
-	index, match := s.log.IndexOf(storage.Position{Ledger: id.Ledger, Entry: id.Entry})
-	switch first, _ := s.log.Bounds(); {
-	case s.nonPersistent, match == storage.Exact: // it was acked when it was sent, or compacted away
+	index, match := s.Log.IndexOf(storage.Position{Ledger: id.Ledger, Entry: id.Entry})
+	switch first, _ := s.Log.Bounds(); {
+	case s.NonPersistent, match == storage.Exact: // it was acked when it was sent, or compacted away
 		return nil
 	case match == storage.Foreign:
 		return fmt.Errorf("%w: no message has the id %d:%d here, and each region has ids of its own", ErrAckIgnored, id.Ledger, id.Entry)
@@ -150,7 +149,7 @@ func (s *Subscription) measureAcks() {
 	}
 	var bytes int64
 	if !s.closed {
-		bytes, a.end = s.cursor.Footprint()
+		bytes, a.end = s.Cursor.Footprint()
 	}
 	a.charge.Set(bytes)
 	a.paused, a.unmeasured = a.charge.Account.BlocksHolder(bytes, ackAllowance), 0
@@ -162,7 +161,7 @@ func (s *Subscription) admitAck(index int64, words int) bool {
 	if a.unmeasured >= max(measureAcksAfter, a.charge.Bytes()/measureAcksPart) {
 		s.measureAcks()
 	}
-	if a.paused && a.charge.Account.Full() && s.cursor.Scatters(index, partly) {
+	if a.paused && a.charge.Account.Full() && s.Cursor.Scatters(index, partly) {
 		a.refused++
 		if a.refusedAt.IsZero() {
 			a.refusedAt = time.Now()
@@ -174,14 +173,6 @@ func (s *Subscription) admitAck(index int64, words int) bool {
 		a.unmeasured += partAckCost + 8*int64(words)
 	}
 	return true
-}
-
-// deliverable returns the index before which entries may be sent, given the log's end.
-func (a *ackState) deliverable(end int64) int64 {
-	if a.paused {
-		return min(end, a.end)
-	}
-	return end
 }
 
 // CheckAckState takes in what has changed other than by a consumer's ack, and reports whether delivery is paused.
@@ -281,7 +272,7 @@ func (s *Subscription) noteWidth(index int64, messages int32) {
 		return
 	}
 	if len(w.widths) >= maxWidths {
-		maps.DeleteFunc(w.widths, func(index int64, _ int) bool { return s.cursor.NextUnacked(index) != index })
+		maps.DeleteFunc(w.widths, func(index int64, _ int) bool { return s.Cursor.NextUnacked(index) != index })
 	}
 	if len(w.widths) < maxWidths {
 		put(&w.widths, index, words)
@@ -303,11 +294,11 @@ func (c *Consumer) ackPart(index int64, mask []uint64) error {
 	if s.mayCountOtherwise(index) {
 		return errRenumbered
 	}
-	if len(mask) <= narrowMask || s.cursor.NextUnacked(index) != index {
-		s.applyMask(index, mask[:min(len(mask), narrowMask)])
-		return nil
+	words := narrowMask
+	if len(mask) > narrowMask && s.Cursor.NextUnacked(index) == index {
+		words = max(w.widths[index], len(s.Cursor.Remaining(index)))
 	}
-	if words := max(w.widths[index], len(s.cursor.Remaining(index))); words > 0 {
+	if words > 0 {
 		s.applyMask(index, mask[:min(len(mask), words)])
 		return nil
 	}
@@ -323,10 +314,10 @@ func (c *Consumer) ackPart(index int64, mask []uint64) error {
 }
 
 func (s *Subscription) applyMask(index int64, mask []uint64) {
-	if s.cursor.AckPart(index, mask) {
+	if s.Cursor.AckPart(index, mask) {
 		s.core.acked(index)
 	} else {
-		s.core.partlyAcked(index, countBits(s.cursor.Remaining(index)))
+		s.core.partlyAcked(index, countBits(s.Cursor.Remaining(index)))
 	}
 }
 
@@ -378,8 +369,8 @@ func (c *Consumer) Sync(done func(error)) {
 // syncAcks saves the other acks even if one has failed, since a consumer that closes counts on that.
 func (s *Subscription) syncAcks(failure error, done func(error)) {
 	if failure == nil {
-		s.cursor.Sync(done)
+		s.Cursor.Sync(done)
 		return
 	}
-	s.cursor.Sync(func(error) { done(failure) })
+	s.Cursor.Sync(func(error) { done(failure) })
 }

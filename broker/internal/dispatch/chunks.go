@@ -1,8 +1,6 @@
 package dispatch
 
-import (
-	"crypto/sha256"
-)
+import "crypto/sha256"
 
 // chunkedMessage is a chunked message that no consumer has all of yet. Its chunks go to one consumer, in order, even if
 // their key moves meanwhile. That consumer can ack none until it has them all, so the unacked limits do not hold them

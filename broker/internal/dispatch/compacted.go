@@ -2,11 +2,10 @@ package dispatch
 
 import (
 	"context"
-	"errors"
-	"iter"
 	"maps"
-	"math/bits"
 	"slices"
+
+	"github.com/bits-and-blooms/bitset"
 
 	"github.com/geminga-mq/geminga/internal/batch"
 	"github.com/geminga-mq/geminga/storage"
@@ -26,7 +25,7 @@ type View interface {
 // view returns what the active consumer reads in place of the log, if anything. s.mu is held.
 func (s *Subscription) view() View {
 	if active := s.core.active; active != nil {
-		return active.consumer.view
+		return active.consumer.View
 	}
 	return nil
 }
@@ -39,7 +38,7 @@ func (s *Subscription) source() Log {
 	if view := s.view(); view != nil {
 		return view
 	}
-	return s.log
+	return s.Log
 }
 
 // renumbering returns nil unless the present consumers are sent batches renumbered. s.mu is held.
@@ -68,19 +67,19 @@ func (s *Subscription) announceView() {
 		return
 	}
 	s.announced = new(s.view())
-	s.cursor.SetReadCompacted(s.view() != nil)
+	s.Cursor.SetReadCompacted(s.view() != nil)
 }
 
 // ackCompactedRanges goes past what was compacted away. That counts as acked: were other regions not told, they would
 // deliver a key's old values after its latest.
 func (s *Subscription) ackCompactedRanges(view View, from int64) {
 	for {
-		from = s.cursor.NextUnacked(from)
+		from = s.Cursor.NextUnacked(from)
 		next := view.Next(from)
 		if next == from {
 			return
 		}
-		s.cursor.AckRange(from, next)
+		s.Cursor.AckRange(from, next)
 		from = next
 	}
 }
@@ -88,19 +87,19 @@ func (s *Subscription) ackCompactedRanges(view View, from int64) {
 // skipTrimmed moves the cursor up to the log's first entry if the consumers do not read compacted. An earlier consumer
 // may have left it among entries that only the compacted ledger has.
 func (s *Subscription) skipTrimmed(first int64) {
-	if len(s.core.members) > 0 && s.view() == nil && s.cursor.NextUnacked(0) < first {
-		s.cursor.Drop(first)
+	if len(s.core.members) > 0 && s.view() == nil && s.Cursor.NextUnacked(0) < first {
+		s.Cursor.Drop(first)
 	}
 }
 
 // dropPartlyReadBatches runs after a reader's ack. Some clients never ack a batch of which they skipped a part, which
 // would keep all that follows it in the log.
 func (s *Subscription) dropPartlyReadBatches(acked int64) {
-	if s.cursor.Durable() {
+	if s.Cursor.Durable() {
 		return
 	}
-	for floor := s.cursor.Floor(); floor < acked && s.cursor.Remaining(floor) != nil; floor = s.cursor.Floor() {
-		s.cursor.DropEach(floor)
+	for floor := s.Cursor.Floor(); floor < acked && s.Cursor.Remaining(floor) != nil; floor = s.Cursor.Floor() {
+		s.Cursor.DropEach(floor)
 	}
 }
 
@@ -134,36 +133,20 @@ func (r *renumbering) Read(ctx context.Context, from int64, maxEntries, maxBytes
 }
 
 func renumber(ctx context.Context, e *storage.Entry) error {
-	b, err := batch.Open(ctx, e.Data)
-	if errors.Is(err, batch.ErrUnreadable) {
-		return nil // its consumer may know better
-	} else if err != nil {
-		return err
+	b, err := batch.TryOpen(ctx, e.Data)
+	if b == nil {
+		return err // of one that cannot be opened, its consumer may know better
 	}
 	defer b.Close()
-	data, err := b.Select(func(i int) bool { return hasBit(e.Surviving, i) })
+	data, err := b.Select(func(i int) bool { return bitset.From(e.Surviving).Test(uint(i)) })
 	if err == nil {
 		e.Data, e.Count = data, int32(countBits(e.Surviving))
 	}
 	return err
 }
 
-func hasBit(words []uint64, i int) bool { return i/64 < len(words) && words[i/64]>>(i%64)&1 != 0 }
-
-// survivors yields each survivor's new batch index, and its own.
-func survivors(surviving []uint64) iter.Seq2[int, int] {
-	return func(yield func(int, int) bool) {
-		n := 0
-		for i, word := range surviving {
-			for ; word != 0; word &= word - 1 {
-				if !yield(n, 64*i+bits.TrailingZeros64(word)) {
-					return
-				}
-				n++
-			}
-		}
-	}
-}
+// survivors returns the survivors' own batch indexes, by their new ones.
+func survivors(surviving []uint64) []uint { return bitset.From(surviving).AppendTo(nil) }
 
 // outgoing notes that an entry is being sent, and returns its mask as the client is to see it.
 func (r *renumbering) outgoing(e *storage.Entry, remaining []uint64, cursor Cursor) []uint64 {
@@ -176,27 +159,23 @@ func (r *renumbering) outgoing(e *storage.Entry, remaining []uint64, cursor Curs
 		r.pruneAt = 2*len(r.sent) + readEntries
 	}
 	put(&r.sent, e.Index, e.Surviving)
-	mask := make([]uint64, wordsFor(e.Count))
+	mask := bitset.New(uint(e.Count))
 	for n, own := range survivors(e.Surviving) {
-		if hasBit(remaining, own) {
-			mask[n/64] |= 1 << (n % 64)
-		}
+		mask.SetTo(uint(n), bitset.From(remaining).Test(own))
 	}
-	if countBits(mask) == int64(e.Count) {
+	if mask.All() {
 		return nil
 	}
-	return mask
+	return mask.Words()
 }
 
 // ownMask returns the mask of an ack of a renumbered batch in the batch's own indexes, and whether it fits the batch.
 func ownMask(mask, surviving []uint64) ([]uint64, bool) {
-	own := make([]uint64, len(surviving))
+	renumbered, own := bitset.From(mask), bitset.New(uint(64*len(surviving)))
 	for n, i := range survivors(surviving) {
-		if hasBit(mask, n) {
-			own[i/64] |= 1 << (i % 64)
-		}
+		own.SetTo(i, renumbered.Test(uint(n)))
 	}
-	return own, countBits(own) == countBits(mask)
+	return own.Words(), own.Count() == renumbered.Count()
 }
 
 // mayCountOtherwise reports whether the ack of a batch that has not been sent may have renumbered indexes, since the
@@ -206,14 +185,14 @@ func (s *Subscription) mayCountOtherwise(index int64) bool {
 		return false
 	}
 	view := s.view()
-	return view != nil && view.Compacts(index) || s.cursor.SharesMessages(index)
+	return view != nil && view.Compacts(index) || s.Cursor.SharesMessages(index)
 }
 
 // toDeliver returns a 1 for each message of a batch that is to be delivered, or nil for all. An ack of a resent batch
 // may count for a part of another, which a consumer that acks only whole batches could then never ack. s.mu is held.
 func (s *Subscription) toDeliver(entry *storage.Entry) []uint64 {
-	remaining := s.cursor.Remaining(entry.Index)
-	if remaining != nil && !s.acksBatchIndexes && s.cursor.Durable() && s.cursor.SharesMessages(entry.Index) {
+	remaining := s.Cursor.Remaining(entry.Index)
+	if remaining != nil && !s.acksBatchIndexes && s.Cursor.Durable() && s.Cursor.SharesMessages(entry.Index) {
 		return entry.Surviving
 	}
 	return remaining
@@ -226,14 +205,14 @@ func (c *Consumer) NoteSeek(e *storage.Entry, batchSize int32, mask []uint64) []
 	s := c.sub
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.seeker, s.keptIndexesOf = c.Name(), -1
+	s.seeker, s.keptIndexesOf = c.Name, -1
 	switch {
 	case e == nil:
 	case e.Surviving != nil && int64(batchSize) == countBits(e.Surviving):
 		if len(mask) > 0 {
 			mask, _ = ownMask(mask, e.Surviving)
 		}
-	case batchSize < e.Count && (e.Surviving != nil || s.cursor.SharesMessages(e.Index)):
+	case batchSize < e.Count && (e.Surviving != nil || s.Cursor.SharesMessages(e.Index)):
 		s.keptIndexesOf, mask = e.Index, nil
 	default:
 		s.keptIndexesOf = e.Index
@@ -244,16 +223,16 @@ func (c *Consumer) NoteSeek(e *storage.Entry, batchSize int32, mask []uint64) []
 
 // renumberFor exempts the entry that was sought only for the consumer that sought it, so that the next can ack it. s.mu is
 // held.
-func (s *Subscription) renumberFor(c *Consumer, o *ConsumerOptions) {
+func (s *Subscription) renumberFor(c *Consumer) {
 	except := int64(-1)
-	if o.Name == s.seeker {
+	if c.Name == s.seeker {
 		except = s.keptIndexesOf
 	}
-	if o.Renumber && o.View != nil {
-		c.renumberedView = &renumbering{Log: o.View, except: except}
+	if c.Renumber && c.View != nil {
+		c.renumberedView = &renumbering{Log: c.View, except: except}
 	}
 	if r := s.renumberedLog; r != nil && except != r.except && (except >= 0 || len(s.core.members) == 0) {
-		s.renumberedLog = &renumbering{Log: s.log, except: except, sent: r.sent}
+		s.renumberedLog = &renumbering{Log: s.Log, except: except, sent: r.sent}
 	}
 }
 
@@ -262,7 +241,7 @@ func (c *Consumer) LastBatchIndex(e *storage.Entry) int32 {
 	c.sub.mu.Lock()
 	r := c.sub.renumberedLog
 	c.sub.mu.Unlock()
-	if c.view != nil {
+	if c.View != nil {
 		r = c.renumberedView
 	}
 	last := e.Count - 1
@@ -286,7 +265,7 @@ type chunkReplay struct {
 // id, since a client drops an id that it has acked cumulatively. s.mu is held.
 func (c *Consumer) deliver(d Delivery) bool {
 	if d.EarlierChunks == nil {
-		return c.sink.Deliver(d)
+		return c.Sink.Deliver(d)
 	}
 	r := &c.replay
 	if r.index != d.Index || r.epoch != d.Epoch {
@@ -295,11 +274,11 @@ func (c *Consumer) deliver(d Delivery) bool {
 	for ; r.sent < len(d.EarlierChunks); r.sent++ {
 		chunk, earlier := *d.Entry, d
 		chunk.Data, earlier.Entry = d.EarlierChunks[r.sent], &chunk
-		if !c.sink.Deliver(earlier) {
+		if !c.Sink.Deliver(earlier) {
 			return false
 		}
 	}
-	if !c.sink.Deliver(d) {
+	if !c.Sink.Deliver(d) {
 		return false
 	}
 	r.sent = 0

@@ -111,7 +111,7 @@ func TestASeekIntoARenumberedBatchSkipsNoSurvivor(t *testing.T) {
 		if !slices.Equal(s.toDeliver(&log.entry), test.want) {
 			t.Errorf("%s: the mask is %b, want %b", name, s.toDeliver(&log.entry), test.want)
 		}
-		for consumer, want := range map[string]int64{c.Name(): test.except, "another": -1} {
+		for consumer, want := range map[string]int64{c.Name: test.except, "another": -1} {
 			s.Reset()
 			if _, err := s.Join(ConsumerOptions{Name: consumer, Sink: &collector{}}); err != nil || s.renumberedLog.except != want {
 				t.Errorf("%s: consumer %q has entry %d exempt, want %d (%v)", name, consumer, s.renumberedLog.except, want, err)

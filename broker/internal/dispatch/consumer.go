@@ -50,7 +50,6 @@ func (c *Client) IsGo() bool {
 	return strings.HasPrefix(c.Version, "Pulsar-Go") || strings.HasPrefix(c.Version, "Pulsar Go")
 }
 
-// ConsumerOptions describe a consumer that wants to join.
 type ConsumerOptions struct {
 	Name     string
 	Mode     Mode
@@ -67,18 +66,15 @@ type ConsumerOptions struct {
 // Consumer is one member of a subscription. Once it is closed or evicted, its
 // methods do nothing.
 type Consumer struct {
-	sub     *Subscription
-	sink    Sink
-	view    View
-	client  Client
-	traffic traffic
+	ConsumerOptions // sub.mu guards Epoch, which rises, and the rest is fixed
+	sub             *Subscription
+	traffic         traffic
 	// renumberedView is nil unless it was asked for.
 	renumberedView *renumbering
 	replay         chunkReplay
 
 	// Guarded by sub.mu.
 	member member
-	epoch  uint64
 	closed bool
 	// ackFailure is why a deferred ack was not applied. The next Sync reports it.
 	ackFailure error
@@ -96,9 +92,6 @@ func (c *Consumer) update(f func(*Subscription)) bool {
 	s.wakePump()
 	return true
 }
-
-// Alive asks the consumer's sink whether the client is still there.
-func (c *Consumer) Alive(ctx context.Context) bool { return c.sink.Alive(ctx) }
 
 func (c *Consumer) Closed() bool {
 	c.sub.mu.Lock()
@@ -123,7 +116,7 @@ func (c *Consumer) Drained() {
 func (c *Consumer) Redeliver(ids []wire.ID, epoch uint64) {
 	var messages int64
 	c.update(func(s *Subscription) {
-		c.epoch = max(c.epoch, epoch)
+		c.Epoch = max(c.Epoch, epoch)
 		if !s.core.mode.IsShared() || len(ids) == 0 {
 			messages = s.core.redeliverAll(&c.member)
 			return
@@ -152,11 +145,9 @@ func (c *Consumer) leave() bool {
 // Evict closes the consumer from the broker's side.
 func (c *Consumer) Evict() {
 	if c.leave() {
-		c.sink.Evicted()
+		c.Sink.Evicted()
 	}
 }
 
-func (c *Consumer) Name() string { return c.member.name }
-
 // Since returns when the consumer joined.
-func (c *Consumer) Since() time.Time { return c.client.Since }
+func (c *Consumer) Since() time.Time { return c.Client.Since }

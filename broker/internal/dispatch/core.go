@@ -2,7 +2,10 @@ package dispatch
 
 import (
 	"cmp"
+	"iter"
+	"maps"
 	"slices"
+	"sort"
 )
 
 // Mode says how a subscription spreads its messages over its consumers.
@@ -24,9 +27,12 @@ func (m Mode) String() string { return [...]string{"Exclusive", "Shared", "Failo
 // IsShared reports whether several consumers are sent entries at a time.
 func (m Mode) IsShared() bool { return m == Shared || m == KeyShared }
 
-// acks is the core's view of a cursor.
+// acks is the core's view of a cursor. That also saves how often each entry has been sent again, of which the core has a copy.
 type acks interface {
 	NextUnacked(from int64) int64
+	Redeliveries() map[int64]uint32
+	SetRedeliveries(index int64, count uint32)
+	ForgetRedeliveries()
 }
 
 // member is a consumer as the core sees it.
@@ -93,9 +99,8 @@ type core struct {
 // coreConfig is the part of a core that is kept when the cursor moves.
 type coreConfig struct {
 	acks      acks
-	counts    RedeliveryCounts // nil if redelivery counts are not saved
-	schedule  Schedule         // nil if nothing is ever delayed
-	partition int              // the topic's index in a partitioned topic, or -1
+	schedule  Schedule // nil if nothing is ever delayed
+	partition int      // the topic's index in a partitioned topic, or -1
 	mode      Mode
 	modeKnown bool // a consumer has said what the mode is
 	// Per consumer, and for all together. Zero is no limit.
@@ -142,16 +147,13 @@ func (c *core) join(m *member, mode Mode) {
 	if len(c.members) == 0 {
 		// The cursor may have been moved.
 		c.restart()
-		c.loadRedeliveries()
+		c.redeliveries = c.acks.Redeliveries()
 	}
 	if !mode.IsShared() {
 		c.forgetRedeliveries()
 	}
 	c.assignRanges(m)
-	at := len(c.members)
-	for at > 0 && c.members[at-1].priority > m.priority {
-		at--
-	}
+	at := sort.Search(len(c.members), func(i int) bool { return c.members[i].priority > m.priority })
 	c.members = slices.Insert(c.members, at, m)
 	c.markAllReady()
 	c.elect()
@@ -203,10 +205,9 @@ func (c *core) demand(enough int64) (messages int64) {
 	switch {
 	case c.paused, c.blocked && len(c.chunked.byFirst) == 0:
 		return 0
+	case c.active != nil && c.active.ready():
+		return c.active.permits
 	case !c.mode.IsShared():
-		if c.active != nil && c.active.ready() {
-			return c.active.permits
-		}
 		return 0
 	}
 	for m := range c.receiversFrom(0) {
@@ -279,29 +280,19 @@ func (c *core) acked(index int64) {
 	if c.redeliveries[index] > 0 {
 		c.setRedeliveries(index, 0)
 	}
-	if !c.mode.IsShared() {
-		return
-	}
-	if !c.release(index) {
+	if c.mode.IsShared() && !c.release(index) {
 		c.delayed.waiting.Remove(uint64(index))
 	}
 }
 
 // reconcile takes in the acks that the core was not told of one by one.
 func (c *core) reconcile() {
-	check := func(index int64) {
-		if c.acks.NextUnacked(index) != index {
-			c.acked(index)
+	for _, indexes := range []iter.Seq[int64]{maps.Keys(c.pendingAcks), maps.Keys(c.redeliveries), maps.Keys(c.chunked.byFirst)} {
+		for index := range indexes {
+			if c.acks.NextUnacked(index) != index {
+				c.acked(index)
+			}
 		}
-	}
-	for index := range c.pendingAcks {
-		check(index)
-	}
-	for index := range c.redeliveries {
-		check(index)
-	}
-	for index := range c.chunked.byFirst {
-		check(index)
 	}
 	if !c.delayed.waiting.IsEmpty() {
 		c.schedule.KeepUnacked(&c.delayed.waiting)
@@ -400,33 +391,18 @@ func blocks(limit, unacked int64, blocked bool) bool {
 	return limit > 0 && (unacked >= limit || blocked && unacked > limit/2)
 }
 
-// RedeliveryCounts is where a *storage.Cursor saves how often each entry has been sent again. The core has a copy.
-type RedeliveryCounts interface {
-	Redeliveries() map[int64]uint32
-	SetRedeliveries(index int64, count uint32)
-	ForgetRedeliveries()
-}
-
-func (c *core) loadRedeliveries() {
-	if c.counts != nil {
-		c.redeliveries = c.counts.Redeliveries()
-	}
-}
-
 func (c *core) setRedeliveries(index int64, count uint32) {
 	if count == 0 {
 		delete(c.redeliveries, index)
 	} else {
 		put(&c.redeliveries, index, count)
 	}
-	if c.counts != nil {
-		c.counts.SetRedeliveries(index, count)
-	}
+	c.acks.SetRedeliveries(index, count)
 }
 
 func (c *core) forgetRedeliveries() {
-	if c.counts != nil && len(c.redeliveries) > 0 {
-		c.counts.ForgetRedeliveries()
+	if len(c.redeliveries) > 0 {
+		c.acks.ForgetRedeliveries()
 	}
 	c.redeliveries = nil
 }

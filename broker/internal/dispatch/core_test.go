@@ -2,6 +2,7 @@ package dispatch
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"testing"
 
@@ -16,6 +17,33 @@ func (a ackSet) NextUnacked(from int64) int64 {
 	}
 	return from
 }
+
+func (ackSet) Redeliveries() map[int64]uint32 { return nil }
+func (ackSet) SetRedeliveries(int64, uint32)  {}
+func (ackSet) ForgetRedeliveries()            {}
+
+// countingAcks also saves redelivery counts.
+type countingAcks struct {
+	ackSet
+	counts map[int64]uint32
+}
+
+func (a countingAcks) Redeliveries() map[int64]uint32 { return maps.Clone(a.counts) }
+func (a countingAcks) ForgetRedeliveries()            { clear(a.counts) }
+
+func (a countingAcks) SetRedeliveries(index int64, count uint32) {
+	a.counts[index] = count
+	if count == 0 {
+		delete(a.counts, index)
+	}
+}
+
+// forgetfulCursor saves no redelivery counts.
+type forgetfulCursor struct{ Cursor }
+
+func (forgetfulCursor) Redeliveries() map[int64]uint32 { return nil }
+func (forgetfulCursor) SetRedeliveries(int64, uint32)  {}
+func (forgetfulCursor) ForgetRedeliveries()            {}
 
 // world drives a core, and keeps its own account of what each consumer was sent.
 type world struct {
@@ -188,7 +216,7 @@ func TestCoreKeepsItsPromises(t *testing.T) {
 	for _, mode := range []Mode{Exclusive, Shared, Failover} {
 		t.Run(mode.String(), rapid.MakeCheck(func(t *rapid.T) {
 			w := &world{mode: mode, acked: ackSet{}, given: map[int64]uint32{}, log: []entryInfo{{messages: 1}}}
-			w.core = core{coreConfig: coreConfig{acks: w.acked, partition: rapid.IntRange(-1, 3).Draw(t, "partition"), maxUnacked: 8}}
+			w.core = core{coreConfig: coreConfig{acks: countingAcks{w.acked, map[int64]uint32{}}, partition: rapid.IntRange(-1, 3).Draw(t, "partition"), maxUnacked: 8}}
 			for range 3 {
 				t.Repeat(w.actions())
 			}

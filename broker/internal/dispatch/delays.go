@@ -147,12 +147,12 @@ const (
 func (s *Subscription) Drop(below int64, cause Cause) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.closed || below <= s.cursor.Floor() {
+	if s.closed || below <= s.Cursor.Floor() {
 		return
 	}
-	before := s.cursor.Floor() + s.cursor.Holes()
-	s.cursor.Drop(below)
-	s.dropped[cause].Add(time.Now(), s.cursor.Floor()+s.cursor.Holes()-before, 0)
+	before := s.Cursor.Floor() + s.Cursor.Holes()
+	s.Cursor.Drop(below)
+	s.dropped[cause].Add(time.Now(), s.Cursor.Floor()+s.Cursor.Holes()-before, 0)
 	s.reconcile()
 }
 
@@ -166,7 +166,7 @@ type expiryProgress struct {
 func (s *Subscription) ExpiryScanEnd() int64 {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.cursor.NextUnacked(s.expiry.below)
+	return s.Cursor.NextUnacked(s.expiry.below)
 }
 
 // ExpireFromDue is Drop for a time to live that starts when an entry is due. The
@@ -179,7 +179,7 @@ func (s *Subscription) ExpireFromDue(below, cutoff int64) {
 		return
 	}
 	schedule, expired := s.core.schedule, roaring64.New()
-	if from := max(s.expiry.below, s.cursor.Floor()); from < below {
+	if from := max(s.expiry.below, s.Cursor.Floor()); from < below {
 		expired.AddRange(uint64(from), uint64(below))
 		if spared := schedule.Due(from, below, cutoff-1, math.MaxInt64); spared != nil {
 			expired.AndNot(spared)
@@ -194,7 +194,7 @@ func (s *Subscription) ExpireFromDue(below, cutoff int64) {
 		return
 	}
 	for indexes := expired.Iterator(); indexes.HasNext(); {
-		s.cursor.DropEach(int64(indexes.Next()))
+		s.Cursor.DropEach(int64(indexes.Next()))
 	}
 	s.dropped[Expired].Add(time.Now(), int64(expired.GetCardinality()), 0)
 	s.reconcile()

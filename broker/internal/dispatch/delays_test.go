@@ -15,7 +15,7 @@ import (
 // countingLog is a log of entries that nobody acks, and counts how many are read.
 type countingLog struct {
 	Log
-	Cursor
+	forgetfulCursor
 	end, read int64
 }
 

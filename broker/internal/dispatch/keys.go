@@ -7,6 +7,8 @@ import (
 	"sort"
 
 	"github.com/twmb/murmur3"
+
+	"github.com/geminga-mq/geminga/internal/errcode"
 )
 
 // hashSlots is how many places keys hash to. Applications work out their sticky
@@ -38,29 +40,21 @@ type Keys struct {
 	OutOfOrder bool    // a key may move while its former consumer holds messages of it
 }
 
-// RangeError means that a consumer cannot have the keys that it asks for.
-type RangeError struct {
-	Reason string
-	Holder *Consumer // that has some of them, or nil
-}
-
-func (e *RangeError) Error() string { return e.Reason }
-
-// Check returns a *RangeError if the ranges would be wrong on any subscription.
+// Check returns why the ranges would be wrong on any subscription, if they would.
 func (k Keys) Check() error {
 	if !k.Sticky {
 		return nil
 	}
 	if len(k.Ranges) == 0 {
-		return &RangeError{Reason: "a sticky consumer needs at least one hash range"}
+		return errcode.KeysTaken.Errorf("a sticky consumer needs at least one hash range")
 	}
 	ranges := slices.SortedFunc(slices.Values(k.Ranges), func(a, b Range) int { return cmp.Compare(a.First, b.First) })
 	for i, r := range ranges {
 		if r.First < 0 || r.First > r.Last || r.Last >= hashSlots {
-			return &RangeError{Reason: fmt.Sprintf("hash range %v does not run upwards within [0, %d]", r, hashSlots-1)}
+			return errcode.KeysTaken.Errorf("hash range %v does not run upwards within [0, %d]", r, hashSlots-1)
 		}
 		if i > 0 && r.First <= ranges[i-1].Last {
-			return &RangeError{Reason: fmt.Sprintf("hash ranges %v and %v overlap", ranges[i-1], r)}
+			return errcode.KeysTaken.Errorf("hash ranges %v and %v overlap", ranges[i-1], r)
 		}
 	}
 	return nil
@@ -92,14 +86,11 @@ func (s hashRanges) owner(slot int32) *member {
 // admit returns why a new consumer cannot have the ranges that it asks for, or nil.
 func (s hashRanges) admit(k Keys) error {
 	if !k.Sticky && len(s) == hashSlots {
-		return &RangeError{Reason: fmt.Sprintf("each of the %d hash slots has a consumer already", hashSlots)}
+		return errcode.KeysTaken.Errorf("each of the %d hash slots has a consumer already", hashSlots)
 	}
 	for _, r := range k.Ranges {
 		if taken := s.overlapping(r); taken != nil {
-			return &RangeError{
-				Reason: fmt.Sprintf("hash range %v overlaps %v of consumer %q", r, taken.Range, taken.owner.name),
-				Holder: taken.owner.consumer,
-			}
+			return taken.owner.consumer.Conflict(errcode.KeysTaken.Errorf("hash range %v overlaps %v of consumer %q", r, taken.Range, taken.owner.name))
 		}
 	}
 	return nil
@@ -115,12 +106,8 @@ func (s *hashRanges) add(m *member) (donor *member) {
 	case len(*s) == 0:
 		*s = hashRanges{{Range{0, hashSlots - 1}, m}}
 	default:
-		largest := &(*s)[0]
-		for i := range *s {
-			if (*s)[i].size() > largest.size() {
-				largest = &(*s)[i]
-			}
-		}
+		bySize := func(a, b ownedRange) int { return cmp.Compare(a.size(), b.size()) }
+		largest := &(*s)[slices.Index(*s, slices.MaxFunc(*s, bySize))]
 		half := Range{largest.First, largest.First + largest.size()/2 - 1}
 		largest.First, donor = half.Last+1, largest.owner
 		*s = append(*s, ownedRange{half, m})

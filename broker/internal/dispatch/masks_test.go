@@ -16,7 +16,7 @@ const batchWords = 20
 
 // slowLog has one large batch, and reads it only when it is handed the outcome.
 type slowLog struct {
-	Cursor
+	forgetfulCursor
 	reads chan error
 	kept  []uint64
 }

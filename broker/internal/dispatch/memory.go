@@ -130,8 +130,8 @@ func (s *Subscription) ConsumersFootprint() (bytes int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, m := range s.core.members {
-		bytes += m.consumer.client.Footprint(m.name)
-		if view := m.consumer.view; view != nil {
+		bytes += m.consumer.Client.Footprint(m.name)
+		if view := m.consumer.View; view != nil {
 			bytes += view.Footprint()
 		}
 	}

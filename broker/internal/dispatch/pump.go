@@ -2,8 +2,9 @@ package dispatch
 
 import (
 	"context"
-	"math/bits"
 	"time"
+
+	"github.com/bits-and-blooms/bitset"
 
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/wire"
@@ -33,7 +34,10 @@ func (s *Subscription) planRead() (from int64, entries int) {
 		s.delayTimer.stop()
 		return 0, 0
 	}
-	end := s.ackState.deliverable(s.refreshBounds())
+	end := s.refreshBounds()
+	if s.ackState.paused {
+		end = min(end, s.ackState.end)
+	}
 	s.resetDelayTimer()
 	from = s.nextToDispatch()
 	most, among := min(end-from, readEntries), int64(1)
@@ -51,7 +55,7 @@ func (s *Subscription) planRead() (from int64, entries int) {
 // so it is tried again and never skipped.
 func (s *Subscription) pump(ctx context.Context) {
 	retries := tasks.Backoff{Min: 20 * time.Millisecond, Max: 5 * time.Second}
-	for {
+	for ctx.Err() == nil {
 		s.mu.Lock()
 		from, count := s.planRead()
 		if count == 0 || !s.dirty {
@@ -62,53 +66,36 @@ func (s *Subscription) pump(ctx context.Context) {
 		s.reading = s.source()
 		s.mu.Unlock()
 
-		entries, err := s.read(ctx, from, count)
+		readCtx, cancel := context.WithTimeout(ctx, readTimeout)
+		entries, err := s.reading.Read(readCtx, from, count, readBytes)
+		cancel()
 		if err == nil {
-			if !s.deliverPaced(ctx, entries) {
-				return
-			}
+			s.deliverPaced(ctx, entries)
 			retries.Reset()
-			continue
-		}
-		pause := retries.Next()
-		if ctx.Err() == nil {
-			s.logger.Warn("delivery waits for an entry that cannot be read", "index", from, "retry", pause, "error", err)
-		}
-		if !tasks.Sleep(ctx, pause) {
-			return
+		} else if ctx.Err() == nil {
+			pause := retries.Next()
+			s.Logger.Warn("delivery waits for an entry that cannot be read", "index", from, "retry", pause, "error", err)
+			tasks.Sleep(ctx, pause)
 		}
 	}
 }
 
-func (s *Subscription) read(ctx context.Context, from int64, count int) ([]storage.Entry, error) {
-	ctx, cancel := context.WithTimeout(ctx, readTimeout)
-	defer cancel()
-	return s.reading.Read(ctx, from, count, readBytes)
-}
-
-// deliverPaced keeps the entries in hand while a rate holds them back, so that
-// they are read only once. It reports false if ctx ended first.
-func (s *Subscription) deliverPaced(ctx context.Context, entries []storage.Entry) bool {
-	for {
-		done, pause := s.deliver(entries)
-		if pause == 0 {
-			return true
-		}
-		entries = entries[done:]
-		if !tasks.Sleep(ctx, pause) {
-			return false
-		}
+// deliverPaced keeps the entries in hand while a rate holds them back, so that they are read only once.
+func (s *Subscription) deliverPaced(ctx context.Context, entries []storage.Entry) {
+	rest, pause := s.deliver(entries)
+	for pause > 0 && tasks.Sleep(ctx, pause) {
+		rest, pause = s.deliver(rest)
 	}
 }
 
-// deliver dispatches a run of entries for as long as they are current. If a rate limit stops it, it returns how many it
-// is done with, and how long to wait.
-func (s *Subscription) deliver(entries []storage.Entry) (done int, pause time.Duration) {
+// deliver dispatches a run of entries for as long as they are current. If a rate limit stops it, it returns the rest,
+// and how long to wait.
+func (s *Subscription) deliver(entries []storage.Entry) (rest []storage.Entry, pause time.Duration) {
 	now := time.Now()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.core.noDemand() || s.reading != s.source() {
-		return 0, 0
+		return nil, 0
 	}
 	s.refreshBounds()
 	var nextToDispatch int64
@@ -120,22 +107,22 @@ func (s *Subscription) deliver(entries []storage.Entry) (done int, pause time.Du
 		switch {
 		case entry.Index < nextToDispatch:
 		case entry.Index > nextToDispatch:
-			return 0, 0
+			return nil, 0
 		case entry.Kind != storage.Message:
-			s.cursor.Ack(entry.Index)
+			s.Cursor.Ack(entry.Index)
 		case s.core.delayRestored(entry.Index, entry.Due):
 		default:
-			if pause := s.throttles.Pause(); pause > 0 && !s.core.noDemand() {
-				return i, pause
+			if pause := s.Throttles.Pause(); pause > 0 && !s.core.noDemand() {
+				return entries[i:], pause
 			}
 			if !s.dispatchEntry(entry, now) {
 				// Nobody can take it until something changes, which calls wakePump.
 				s.dirty = false
-				return 0, 0
+				return nil, 0
 			}
 		}
 	}
-	return 0, 0
+	return nil, 0
 }
 
 // dispatchEntry sends the current entry or postpones it, and reports false if it could do neither.
@@ -144,7 +131,7 @@ func (s *Subscription) dispatchEntry(entry *storage.Entry, now time.Time) bool {
 		return false
 	}
 	// Not every client knows the flag for messages that are compacted out of a batch, but all skip what is acked.
-	if entry.Surviving != nil && s.cursor.AckPart(entry.Index, entry.Surviving) {
+	if entry.Surviving != nil && s.Cursor.AckPart(entry.Index, entry.Surviving) {
 		return true
 	}
 	remaining := s.toDeliver(entry)
@@ -152,8 +139,8 @@ func (s *Subscription) dispatchEntry(entry *storage.Entry, now time.Time) bool {
 	if s.core.outsideRanges(info) {
 		s.core.advancePast(info.index)
 		// A reader would keep it in the log. A subscription keeps it for its next consumer.
-		if !s.cursor.Durable() {
-			s.cursor.Ack(info.index)
+		if !s.Cursor.Durable() {
+			s.Cursor.Ack(info.index)
 		}
 		return true
 	}
@@ -168,21 +155,21 @@ func (s *Subscription) dispatchEntry(entry *storage.Entry, now time.Time) bool {
 		}
 		c, mask := m.consumer, remaining
 		if r := s.renumbering(); r != nil {
-			mask = r.outgoing(entry, remaining, s.cursor)
+			mask = r.outgoing(entry, remaining, s.Cursor)
 		}
-		if !c.deliver(Delivery{Entry: entry, Remaining: mask, Redeliveries: s.core.redeliveries[entry.Index], Epoch: c.epoch}) {
+		if !c.deliver(Delivery{Entry: entry, Remaining: mask, Redeliveries: s.core.redeliveries[entry.Index], Epoch: c.Epoch}) {
 			s.core.setBackedUp(m, true)
 			continue
 		}
 		s.core.markSent(m, info)
 		s.noteWidth(entry.Index, entry.Count)
-		if s.nonPersistent {
-			s.cursor.Ack(info.index)
+		if s.NonPersistent {
+			s.Cursor.Ack(info.index)
 			s.core.removePendingAck(info.index) // further chunks must still follow it
 		}
-		s.throttles.Spend(info.messages, int64(len(entry.Data)))
+		s.Throttles.Spend(info.messages, int64(len(entry.Data)))
 		s.lastBatchSize = max(1, int64(entry.Count))
-		for _, meter := range [...]*Meter{&c.traffic[sentMeter], &s.traffic[sentMeter], s.topicOut} {
+		for _, meter := range [...]*Meter{&c.traffic[sentMeter], &s.traffic[sentMeter], s.Out} {
 			meter.Add(now, info.messages, int64(len(entry.Data)))
 		}
 		return true
@@ -205,12 +192,7 @@ func (s *Subscription) describe(entry *storage.Entry, remaining []uint64) entryI
 	return info
 }
 
-func countBits(words []uint64) (n int64) {
-	for _, word := range words {
-		n += int64(bits.OnesCount64(word))
-	}
-	return n
-}
+func countBits(words []uint64) int64 { return int64(bitset.From(words).Count()) }
 
 // refreshBounds tells the core what has been trimmed and what is delayed. It returns the end of the log, up to which
 // entries may now be sent. s.mu is held.

@@ -306,7 +306,7 @@ func TestKeysDelaysAndChunksKeepTheirPromises(t *testing.T) {
 		t.Run(name, rapid.MakeCheck(func(t *rapid.T) {
 			w := &spread{times: times{ackSet{}, map[int64]int64{}}, mode: kind.Mode, keys: kind.Keys, now: 100, holder: map[int64]*member{}}
 			w.core.coreConfig = coreConfig{
-				acks: w.acked, schedule: w.times, mode: w.mode,
+				acks: countingAcks{w.acked, map[int64]uint32{}}, schedule: w.times, mode: w.mode,
 				maxUnacked: rapid.Int64Range(0, 6).Draw(t, "limit"), maxUnackedInAll: 4 * rapid.Int64Range(0, 4).Draw(t, "limit in all"),
 			}
 			for range 4 {

@@ -66,8 +66,8 @@ func (s *Subscription) Stats(now time.Time) Stats {
 	}
 	for _, m := range s.core.members {
 		stats.Consumers = append(stats.Consumers, ConsumerStats{
-			Traffic: m.consumer.traffic.read(now), Name: m.name, Client: m.consumer.client,
-			Active: m == s.core.active, Permits: m.permits, Unacked: m.unacked, Blocked: m.blocked,
+			Traffic: m.consumer.traffic.read(now), Name: m.name, Client: m.consumer.Client,
+			Active: m == s.core.active, Permits: m.permits, Unacked: m.unacked, Blocked: m.blocked, Drained: m.drainedSlots,
 		})
 	}
 	if len(s.core.ranges) > 0 {
@@ -78,19 +78,15 @@ func (s *Subscription) Stats(now time.Time) Stats {
 
 func (c *core) describeKeys(stats *Stats) {
 	stats.Keys = Keys{Sticky: c.members[0].keys.Sticky, OutOfOrder: c.members[0].keys.OutOfOrder}
-	of := make(map[*member]*ConsumerStats, len(c.members))
-	for i, m := range c.members {
-		of[m] = &stats.Consumers[i]
-		of[m].Drained = m.drainedSlots
-	}
 	for _, r := range c.ranges {
-		of[r.owner].Ranges = append(of[r.owner].Ranges, r.Range)
+		owner := &stats.Consumers[r.owner.index]
+		owner.Ranges = append(owner.Ranges, r.Range)
 	}
 	if stats.Keys.OutOfOrder {
 		return
 	}
 	for _, pending := range c.pendingAcks {
-		if holder := of[pending.consumer]; c.ranges.owner(pending.slot) != pending.consumer {
+		if holder := &stats.Consumers[pending.consumer.index]; c.ranges.owner(pending.slot) != pending.consumer {
 			put(&holder.Draining, pending.slot, holder.Draining[pending.slot]+pending.messages)
 		}
 	}

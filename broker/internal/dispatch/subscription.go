@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/throttle"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage"
@@ -24,10 +25,10 @@ type Log interface {
 
 // Cursor is what a subscription needs of a *storage.Cursor.
 type Cursor interface {
+	acks
 	Durable() bool
 	Floor() int64
 	Holes() int64
-	NextUnacked(from int64) int64
 	Remaining(index int64) []uint64
 	Ack(indexes ...int64)
 	AckPart(index int64, remaining []uint64) (whole bool)
@@ -45,23 +46,21 @@ type Cursor interface {
 // ErrClosed means that the subscription or the consumer has been closed.
 var ErrClosed = errors.New("the consumer was closed")
 
-// BusyError means that the present consumers leave no room for another.
-type BusyError struct {
-	Mode   Mode
-	Holder *Consumer // one of them
+// ConflictError is a refusal because of an attached consumer. It counts only if that one's client is still alive: it
+// may be the very client that is refused, back after losing its connection.
+type ConflictError struct {
+	error
+	Holder *Consumer
 }
 
-func (e *BusyError) Error() string {
-	kind := e.Mode.String()
-	if keys := e.Holder.member.keys; e.Mode == KeyShared {
-		kind += fmt.Sprintf(" (sticky: %t, out of order: %t)", keys.Sticky, keys.OutOfOrder)
-	}
-	return fmt.Sprintf("it is in use as %s by consumer %q at %s", kind, e.Holder.member.name, e.Holder.client.Address)
+// Conflict returns a refusal that the consumer is the cause of, with the same code and text.
+func (c *Consumer) Conflict(refusal error) error {
+	return errcode.Of(refusal).Wrap(&ConflictError{refusal, c})
 }
 
 type Options struct {
 	Log       Log
-	Cursor    Cursor         // which may also implement RedeliveryCounts
+	Cursor    Cursor
 	Schedule  Schedule       // nil delivers delayed entries at once
 	Partition int            // the topic's index in a partitioned topic, or -1
 	Out       *Meter         // also counts what this subscription delivers
@@ -76,17 +75,11 @@ type Options struct {
 // Subscription serves one cursor. It has a goroutine only while there is
 // something to deliver and somebody to take it.
 type Subscription struct {
-	log           Log
-	cursor        Cursor
-	logger        *slog.Logger
-	tasks         *tasks.Group
-	nonPersistent bool
-	topicOut      *Meter
-	traffic       traffic
-	dropped       [Evicted + 1]Meter
-
-	rate      throttle.Throttle
-	throttles throttle.Chain // rate, and those that it has in common with others
+	Options
+	tasks   *tasks.Group
+	traffic traffic
+	dropped [Evicted + 1]Meter
+	rate    throttle.Throttle // its own, which New puts first in Throttles
 
 	mu            sync.Mutex
 	core          core
@@ -119,24 +112,22 @@ func New(o Options) *Subscription {
 		o.Schedule = nil
 	}
 	s := &Subscription{
-		log: o.Log, cursor: o.Cursor, logger: o.Logger, topicOut: o.Out, nonPersistent: o.NonPersistent,
-		tasks:         tasks.NewGroup(),
+		Options: o, tasks: tasks.NewGroup(),
 		core:          core{coreConfig: coreConfig{acks: o.Cursor, schedule: o.Schedule, partition: o.Partition}},
 		lastBatchSize: 1, keptIndexesOf: -1, lastLeft: time.Now(),
 	}
 	s.tracking.charge.Account, s.ackState.charge.Account = o.Tracking, o.Acks
-	s.core.counts, _ = o.Cursor.(RedeliveryCounts)
 	if o.Cursor.Durable() {
 		s.renumberedLog = &renumbering{Log: o.Log, except: -1}
 	}
-	s.core.loadRedeliveries()
+	s.core.redeliveries = s.core.acks.Redeliveries()
 	s.chargeTracking()
 	s.measureAcks()
-	s.throttles = append(throttle.Chain{&s.rate}, o.Throttles...)
+	s.Throttles = append(throttle.Chain{&s.rate}, o.Throttles...)
 	return s
 }
 
-// Join adds a consumer, which starts with no permits. The error is ErrClosed, a *BusyError or a *RangeError.
+// Join adds a consumer, which starts with no permits. The error is ErrClosed, or has the code Busy or KeysTaken.
 func (s *Subscription) Join(o ConsumerOptions) (*Consumer, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -144,19 +135,23 @@ func (s *Subscription) Join(o ConsumerOptions) (*Consumer, error) {
 		return nil, ErrClosed
 	}
 	if !s.core.admits(o.Mode, o.Keys) {
-		return nil, &BusyError{Mode: s.core.mode, Holder: s.core.members[0].consumer}
+		holder, kind := s.core.members[0].consumer, s.core.mode.String()
+		if s.core.mode == KeyShared {
+			kind += fmt.Sprintf(" (sticky: %t, out of order: %t)", holder.Keys.Sticky, holder.Keys.OutOfOrder)
+		}
+		return nil, holder.Conflict(errcode.Busy.Errorf("it is in use as %s by consumer %q at %s", kind, holder.Name, holder.Client.Address))
 	}
 	if err := s.core.ranges.admit(o.Keys); err != nil {
 		return nil, err
 	}
-	c := &Consumer{sub: s, sink: o.Sink, view: o.View, client: o.Client, epoch: o.Epoch}
-	s.renumberFor(c, &o)
+	c := &Consumer{ConsumerOptions: o, sub: s}
+	s.renumberFor(c)
 	c.member = member{name: o.Name, priority: o.Priority, keys: o.Keys, consumer: c}
 	before := s.core.active
 	s.core.join(&c.member, o.Mode)
 	s.announceView()
 	if !s.notifyActiveChange(before) && o.Mode == Failover {
-		c.sink.Activated(false)
+		c.Sink.Activated(false)
 	}
 	s.wakePump()
 	return c, nil
@@ -168,7 +163,7 @@ func (s *Subscription) notifyActiveChange(before *member) bool {
 		return false
 	}
 	for _, m := range s.core.members {
-		m.consumer.sink.Activated(m == s.core.active)
+		m.consumer.Sink.Activated(m == s.core.active)
 	}
 	return true
 }
@@ -195,7 +190,7 @@ func (s *Subscription) Reconcile() {
 	defer s.mu.Unlock()
 	for index, pending := range s.core.pendingAcks {
 		if pending.messages > 1 {
-			if remaining := s.cursor.Remaining(index); remaining != nil {
+			if remaining := s.Cursor.Remaining(index); remaining != nil {
 				s.core.partlyAcked(index, countBits(remaining))
 			}
 		}
@@ -228,7 +223,7 @@ func (s *Subscription) evict(except *Consumer, closing bool) {
 	}
 	s.core, s.expiry = core{coreConfig: s.core.coreConfig}, expiryProgress{}
 	if !closing && !s.closed {
-		s.core.loadRedeliveries()
+		s.core.redeliveries = s.core.acks.Redeliveries()
 	}
 	s.masks.resets++
 	s.delayTimer.stop()
@@ -238,7 +233,7 @@ func (s *Subscription) evict(except *Consumer, closing bool) {
 	s.mu.Unlock()
 	for _, m := range members {
 		if m.consumer != except {
-			m.consumer.sink.Evicted()
+			m.consumer.Sink.Evicted()
 		}
 	}
 }
@@ -262,7 +257,7 @@ func (s *Subscription) SetLimits(l Limits) {
 	s.rate.Set(l.Rate)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.cursor.Durable() {
+	if s.Cursor.Durable() {
 		s.core.limitUnacked(l.UnackedByConsumer, l.Unacked)
 	}
 	s.core.ignoreDelays, s.core.paused, s.delayTimer.tick = l.IgnoreDelays, l.Paused, l.DelayTick
@@ -311,6 +306,6 @@ func (s *Subscription) SetLease(l Lease) {
 // AnnounceEnd tells the consumers that the topic is terminated, and that they have acked all of it.
 func (s *Subscription) AnnounceEnd() {
 	for _, c := range s.Members() {
-		c.sink.EndOfTopic()
+		c.Sink.EndOfTopic()
 	}
 }

@@ -14,7 +14,7 @@ import (
 
 // flakyLog has five entries, of which the third is a placeholder, and no acks.
 type flakyLog struct {
-	Cursor
+	forgetfulCursor
 	failures atomic.Int32
 	stubAck  atomic.Bool
 }

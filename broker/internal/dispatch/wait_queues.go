@@ -3,10 +3,10 @@ package dispatch
 import (
 	"container/heap"
 	"iter"
-	"math/bits"
 	"slices"
 
 	"github.com/RoaringBitmap/roaring/v2/roaring64"
+	"github.com/bits-and-blooms/bitset"
 )
 
 // waitQueue is a set of postponed entries that wait for the same thing. It holds only their indexes, compressed as a
@@ -141,7 +141,7 @@ func (c *core) queues() []*waitQueue {
 // core.markReady, and one that is no longer ready is removed when it is next looked at.
 type readyConsumers struct {
 	// candidates has a bit for each index in core.members.
-	candidates []uint64
+	candidates bitset.BitSet
 	// withQueued holds the members that have entries in a wait queue of their own.
 	withQueued queuedHeap
 }
@@ -162,7 +162,7 @@ func (c *core) setBackedUp(m *member, backedUp bool) {
 // markReady has a member looked at again. It may be one that is leaving.
 func (c *core) markReady(m *member) {
 	if m.index < len(c.members) {
-		c.ready.candidates[m.index/64] |= 1 << (m.index % 64)
+		c.ready.candidates.Set(uint(m.index))
 	}
 	if m.queue.IsEmpty() && m.chunks.IsEmpty() {
 		return
@@ -177,9 +177,7 @@ func (c *core) markReady(m *member) {
 
 // markAllReady follows a change of the members, or of something that held them all back.
 func (c *core) markAllReady() {
-	words := (len(c.members) + 63) / 64
-	c.ready.candidates = slices.Grow(c.ready.candidates[:0], words)[:words]
-	clear(c.ready.candidates)
+	c.ready.candidates.ClearAll()
 	for index, m := range c.members {
 		m.index = index
 		c.markReady(m)
@@ -189,15 +187,12 @@ func (c *core) markAllReady() {
 // receiversFrom yields the members that can receive something, in order from an index.
 func (c *core) receiversFrom(index int) iter.Seq[*member] {
 	return func(yield func(*member) bool) {
-		candidates := c.ready.candidates
-		for i, wanted := index/64, ^uint64(0)<<(index%64); i < len(candidates); i, wanted = i+1, ^uint64(0) {
-			for left := candidates[i] & wanted; left != 0; left &= left - 1 {
-				bit := bits.TrailingZeros64(left)
-				if m := c.members[64*i+bit]; !m.canReceive() {
-					candidates[i] &^= 1 << bit
-				} else if !yield(m) {
-					return
-				}
+		candidates := &c.ready.candidates
+		for i, ok := candidates.NextSet(uint(index)); ok; i, ok = candidates.NextSet(i + 1) {
+			if m := c.members[i]; !m.canReceive() {
+				candidates.Clear(i)
+			} else if !yield(m) {
+				return
 			}
 		}
 	}

@@ -1,7 +1,6 @@
 package messageid
 
 import (
-	"errors"
 	"fmt"
 	"hash/crc32"
 	"maps"
@@ -9,6 +8,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -74,7 +74,7 @@ func decode(p storage.Position) (portableID, error) {
 		adjust:   adjustment(entry & adjustmentMask),
 	}
 	if i.adjust > plusOne {
-		return i, fmt.Errorf("%d:%d is %w: on a replicated topic, only 1 can be added to an entry id or taken off it", p.Ledger, p.Entry, ErrInvalid)
+		return i, errInvalid(p, "on a replicated topic, only 1 can be added to an entry id or taken off it")
 	}
 	return i, nil
 }
@@ -98,12 +98,9 @@ func numberedKey(origin storage.Origin, number uint64) entryKey {
 	return entryKey{number: (baseOf(origin.Incarnation) + number) & keyMask}
 }
 
-var (
-	// ErrInvalid is something that no region has given out.
-	ErrInvalid = errors.New("not a message id")
-	// ErrForeign is an id that means nothing in this region.
-	ErrForeign = errors.New("from another region")
-)
+func errInvalid(p storage.Position, why string) error {
+	return errcode.Invalid.Errorf("%d:%d is not a message id: %s", p.Ledger, p.Entry, why)
+}
 
 // maxAhead is how far beyond an origin's mark a key is still taken for one of that origin's.
 const maxAhead = 1 << 32
@@ -192,15 +189,14 @@ func (c *codec) findNumber(named uint64) lookupResult {
 // unnumberedAt returns the entry at an index if an id was given out for it, and otherwise what else is known.
 func (c *codec) unnumberedAt(index int64, i portableID, otherwise lookupResult) lookupResult {
 	held := c.log.WithTrimmedSurvivors()
-	f := lookupResult{Location: storage.Location{Previous: index - 1, Next: index, Exact: true}}
+	f := lookupResult{Location: storage.Location{Previous: index - 1, Next: index, Exact: true}, issuedHere: true}
 	if _, end := held.Bounds(); index >= end {
 		return otherwise
 	}
 	if held.Next(index) == index {
 		f.Position, f.Held = held.PositionOf(index), true
 	}
-	f.issuedHere = f.fitsOrder(i)
-	if !f.issuedHere {
+	if !f.fitsOrder(i) {
 		return otherwise
 	}
 	return f

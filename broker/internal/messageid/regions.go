@@ -202,7 +202,7 @@ func (r *Regions) exchange(ctx context.Context) {
 	})
 
 	r.mu.Lock()
-	if lead := r.clock.lead(); max(lead-r.known.Lead, r.known.Lead-lead) >= ticks(leadPrecision) {
+	if lead := r.clock.now() - storage.LedgerNumberAt(time.Now()); max(lead-r.known.Lead, r.known.Lead-lead) >= ticks(leadPrecision) {
 		r.known.Lead = lead
 	}
 	known := regionsRecordFormat.Marshal(r.known)
@@ -258,6 +258,3 @@ func (c *epochClock) observeSubscription(epoch int64) bool {
 	}
 	return epoch <= storage.LedgerNumberAt(time.Now().Add(maxLedgerLead))
 }
-
-// lead returns how far it is ahead of this node's time.
-func (c *epochClock) lead() int64 { return c.now() - storage.LedgerNumberAt(time.Now()) }

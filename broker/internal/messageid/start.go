@@ -2,9 +2,9 @@ package messageid
 
 import (
 	"context"
-	"fmt"
 	"maps"
 
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -31,13 +31,13 @@ type Start struct {
 	epoch int64
 }
 
-// Resolve finds where delivery begins for an id, or for one of the two ends. The error is ErrInvalid or ErrForeign, unless an entry cannot be read.
+// Resolve finds where delivery begins for an id, or for one of the two ends.
 //
 // For an id of this log, that is its entry. Another region's log has its own order, of which this is certain: it had that
 // origin's earlier entries before the entry, and whatever the origin had held when it wrote them. Everything else is delivered.
 func (t *Topic) Resolve(ctx context.Context, log Log, p storage.Position) (Start, error) {
 	if p.Ledger < -1 || p.Entry < -1 {
-		return Start{}, fmt.Errorf("%d:%d is %w: neither part can be below -1", p.Ledger, p.Entry, ErrInvalid)
+		return Start{}, errInvalid(p, "neither part can be below -1")
 	}
 	if !p.Portable() {
 		index, match := log.IndexOf(p)
@@ -51,7 +51,7 @@ func (t *Topic) Resolve(ctx context.Context, log Log, p storage.Position) (Start
 		return Start{}, err
 	}
 	if i.order>>epochShift > maxEpoch() {
-		return Start{}, fmt.Errorf("%d:%d is %w: it is years ahead of the clock", p.Ledger, p.Entry, ErrInvalid)
+		return Start{}, errInvalid(p, "it is years ahead of the clock")
 	}
 	s, f := Start{requested: p, id: i, entryIndex: -1}, t.codec.find(i)
 	switch {
@@ -70,16 +70,15 @@ func (t *Topic) Resolve(ctx context.Context, log Log, p storage.Position) (Start
 		s.Index = f.Previous + 1 // it is trimmed and forgotten
 	default:
 		if err := t.translate(ctx, &s, &f); err != nil {
-			return Start{}, err
+			return Start{}, errcode.Unavailable.Errorf("reading %s: %v", t.name, err)
 		}
 	}
 	first, _ := log.Bounds()
 	s.Index = max(s.Index, first)
 	s.Exact = f.Held && s.Index == s.entryIndex && i.adjust == unadjusted
+	s.epoch = epochAbove(i.order, s.Index)
 	if f.issuedHere {
 		s.epoch = (i.order - f.Next) >> epochShift
-	} else {
-		s.epoch = epochAbove(i.order, s.Index)
 	}
 	return s, nil
 }
@@ -94,8 +93,8 @@ func (t *Topic) ForTableView(s Start) Start {
 }
 
 func (t *Topic) errForeign(p storage.Position) error {
-	return fmt.Errorf("message id %d:%d is not from region %s, and an id %w works only if its topic was replicated, among regions that were all finalized, when it was given out",
-		p.Ledger, p.Entry, t.regions.region, ErrForeign)
+	return errcode.NotAllowed.Errorf("message id %d:%d is not from region %s, and an id from another region works only if its topic was replicated, among regions that were all finalized, when it was given out",
+		p.Ledger, p.Entry, t.regions.region)
 }
 
 // translate places an id that another log gave out, of an origin that this one knows.

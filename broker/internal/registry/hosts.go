@@ -52,25 +52,19 @@ func (h bundleHost) Activity() map[*cluster.BundleLease]cluster.Activity {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if now := time.Now(); now.Sub(h.counted) >= min(time.Duration(h.handles.count)*activityAgePerTopic, maxActivityAge) {
-		h.activity, h.counted = h.countActivity(now), now
+		h.activity, h.counted = map[*cluster.BundleLease]cluster.Activity{}, now
+		for _, handle := range h.handles.in(everyNamespace) {
+			if t := handle.topic.Load(); t != nil {
+				a := h.activity[handle.lease]
+				in, out := t.Traffic(now)
+				a.Topics++
+				a.Rate += in.MessageRate + out.MessageRate
+				h.activity[handle.lease] = a
+			}
+		}
 	}
 	maps.DeleteFunc(h.activity, func(lease *cluster.BundleLease, _ cluster.Activity) bool { return lease.Ended() })
 	return maps.Clone(h.activity)
-}
-
-// countActivity goes through every topic. h.mu is held.
-func (h bundleHost) countActivity(now time.Time) map[*cluster.BundleLease]cluster.Activity {
-	activity := map[*cluster.BundleLease]cluster.Activity{}
-	for _, handle := range h.handles.in(everyNamespace) {
-		if t := handle.topic.Load(); t != nil {
-			a := activity[handle.lease]
-			in, out := t.Traffic(now)
-			a.Topics++
-			a.Rate += in.MessageRate + out.MessageRate
-			activity[handle.lease] = a
-		}
-	}
-	return activity
 }
 
 // Acquired loads the bundle's topics, since they may have entries to replicate

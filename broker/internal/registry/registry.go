@@ -239,9 +239,9 @@ func (r *Registry) resolve(handle *topicHandle) {
 // clients that are to move.
 func (r *Registry) RefreshNamespace(namespace names.Namespace, disconnect bool) {
 	r.resolveWhere(only(namespace))
-	if disconnect {
-		for _, handle := range r.openHandles(only(namespace)) {
-			handle.topic.Load().DisconnectClients()
+	for _, handle := range r.openHandles(only(namespace)) {
+		if t := handle.topic.Load(); disconnect && t.Rules().Failover.Refusal(handle.name) != nil {
+			t.CloseClients()
 		}
 	}
 }

@@ -106,7 +106,8 @@ func (b *backlog) check(ctx context.Context, r *rules.Rules, now time.Time) erro
 		maxAge, cause = r.AgeQuota.Limit, dispatch.Evicted
 	}
 	if maxAge > 0 {
-		if err := b.dropOlder(ctx, r, now.Add(-maxAge).UnixMilli(), cause); err != nil {
+		drop := func(below int64) error { return b.drop(ctx, below, cause) }
+		if err := b.subs.messages.findOlder(ctx, &b.oldestInBacklog, b.start(r), now.Add(-maxAge).UnixMilli(), drop); err != nil {
 			return err
 		}
 	}
@@ -139,27 +140,19 @@ func (b *backlog) evictBySize(ctx context.Context, r *rules.Rules) error {
 	return b.drop(ctx, start+int64(count), dispatch.Evicted)
 }
 
-// dropOlder drops the backlog up to its first entry that is not older than cutoff.
-func (b *backlog) dropOlder(ctx context.Context, r *rules.Rules, cutoff int64, cause dispatch.Cause) error {
-	low := b.start(r)
-	return b.subs.messages.findOlder(ctx, &b.oldestInBacklog, low, cutoff, func(below int64) error { return b.drop(ctx, below, cause) })
-}
-
 // drop takes the entries below an index off the backlog. Subscriptions count
 // those that they had not acked, and peers those that they had not got.
 func (b *backlog) drop(ctx context.Context, below int64, cause dispatch.Cause) error {
 	// The lock keeps a seek from moving a cursor meanwhile.
-	if err := b.subs.lockChanges(ctx); err != nil {
-		return err
-	}
-	defer b.subs.unlockChanges()
-	for _, sub := range b.subs.All() {
-		if sub.cursor.Durable() {
-			sub.Drop(below, cause)
+	return b.subs.change(ctx, func() error {
+		for _, sub := range b.subs.All() {
+			if sub.cursor.Durable() {
+				sub.Drop(below, cause)
+			}
 		}
-	}
-	b.replica.SkipReplicationBelow(below, b.rules.Load().RemoteAcks)
-	return nil
+		b.replica.SkipReplicationBelow(below, b.rules.Load().RemoteAcks)
+		return nil
+	})
 }
 
 // expireFromDue applies a time to live that starts when a message is due. A
@@ -173,20 +166,18 @@ func (b *backlog) expireFromDue(ctx context.Context, r *rules.Rules, now time.Ti
 		}
 	}
 	expire := func(below int64) error {
-		if err := b.subs.lockChanges(ctx); err != nil {
-			return err
-		}
-		defer b.subs.unlockChanges()
-		for _, sub := range b.subs.All() {
-			if sub.cursor.Durable() {
-				sub.ExpireFromDue(below, cutoff)
+		return b.subs.change(ctx, func() error {
+			for _, sub := range b.subs.All() {
+				if sub.cursor.Durable() {
+					sub.ExpireFromDue(below, cutoff)
+				}
 			}
-		}
-		// A peer can only be spared a prefix. What it is sent too late expires there.
-		if owed < below {
-			b.replica.SkipReplicationBelow(b.log.FirstDueAfter(owed, below, cutoff-1), b.rules.Load().RemoteAcks)
-		}
-		return nil
+			// A peer can only be spared a prefix. What it is sent too late expires there.
+			if owed < below {
+				b.replica.SkipReplicationBelow(b.log.FirstDueAfter(owed, below, cutoff-1), b.rules.Load().RemoteAcks)
+			}
+			return nil
+		})
 	}
 	// What was spared before grows old whether or not anything else has.
 	if err := expire(0); err != nil {

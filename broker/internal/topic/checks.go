@@ -18,12 +18,13 @@ func (t *Topic) Measure(now time.Time) {
 	t.updateRelativeRates(now)
 	u, waiting := quota.Usage{ReplicatedSubscriptions: t.replica.Subscriptions().Count()}, false
 	for _, sub := range t.subs.All() {
-		waiting = sub.CheckAckState(now) || waiting
+		sought := sub.soughtAt.Load() != nil
+		waiting = sub.CheckAckState(now) || sought || waiting
 		u.Subscriptions++
 		u.SubscriptionNames += int64(len(sub.cursor.Name()))
 		u.Clients += sub.ConsumersFootprint() + dispatch.PropertiesFootprint(sub.Properties())
-		// A reader whose acks were refused has just been closed. One that is being made has refused none.
-		if !sub.cursor.Durable() && sub.AckState().Refused > 0 {
+		// A reader whose acks were refused has just been closed, and one that sought may not come back. One that is being made is neither.
+		if sought || !sub.cursor.Durable() && sub.AckState().Refused > 0 {
 			t.subs.dropIfUnused(sub)
 		}
 	}
@@ -79,10 +80,15 @@ func (t *Topic) NeedsCheck(now time.Time) bool {
 }
 
 // Check applies the policies that depend on time, as of now.
-func (t *Topic) Check(ctx context.Context, now time.Time) error {
+func (t *Topic) Check(ctx context.Context, now time.Time) (err error) {
 	t.scanHandle.MarkActive()
 	r := t.rules.Load()
-	err := errors.Join(t.subs.deleteExpired(ctx, r, now), t.backlog.check(ctx, r, now))
+	for _, sub := range t.subs.All() {
+		if sub.expired(r, now) {
+			err = errors.Join(err, t.subs.deleteIfExpired(ctx, sub, now))
+		}
+	}
+	err = errors.Join(err, t.backlog.check(ctx, r, now))
 	if t.subs.lacksReplication(r) {
 		err = errors.Join(err, t.subs.ReplicateAll(ctx, nil))
 	}
@@ -101,17 +107,14 @@ func (t *Topic) inactive(r *rules.Rules, now time.Time) bool {
 	if !r.Inactive.Delete || t.Closed() || len(t.producers.attached) > 0 || t.hasCompactedState(r) {
 		return false
 	}
-	last := time.UnixMilli(t.lastUsed.Load())
+	unused := now.Sub(time.UnixMilli(t.lastUsed.Load()))
 	for _, sub := range t.subs.All() {
 		since, idle := sub.IdleSince()
 		if !idle || !r.Inactive.CaughtUp || sub.cursor.Backlog() > 0 || sub.cursor.IsReplicated() {
 			return false
 		}
-		if since.After(last) {
-			last = since
-		}
+		unused = min(unused, now.Sub(since))
 	}
-	unused := now.Sub(last)
 	if unused <= r.Inactive.After {
 		return false
 	}

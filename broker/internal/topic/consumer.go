@@ -33,7 +33,6 @@ const (
 	Reconnected
 )
 
-// SubscribeOptions describe a consumer and the subscription that it wants.
 type SubscribeOptions struct {
 	dispatch.ConsumerOptions
 	Replicated   bool // true turns replication on, and false leaves it as it is
@@ -57,10 +56,6 @@ type Consumer struct {
 	set   *Subscriptions
 	sub   *Subscription
 	reads readable
-	// goReader says that its client is the Go library, and its subscription not durable.
-	goReader bool
-	// hidesBatchIndex says that its client seeks by an entry's id alone, and then drops messages by batch index.
-	hidesBatchIndex bool
 }
 
 // Subscribe attaches a consumer, making its subscription if need be.
@@ -74,27 +69,18 @@ func (s *Subscriptions) Subscribe(ctx context.Context, o SubscribeOptions) (*Con
 	o.IDs.Epoch = s.epochFor(ctx, &o)
 	for {
 		consumer, err := s.subscribe(ctx, o)
-		if busy, ok := errors.AsType[*dispatch.BusyError](err); ok {
-			err = &consumerConflict{holder: busy.Holder, error: errcode.Busy.Errorf("subscription %q of %s takes no further %v consumer: %v", o.Subscription, s.name, o.Mode, busy)}
-		}
-		if taken, ok := errors.AsType[*dispatch.RangeError](err); ok {
-			err = errcode.KeysTaken.Errorf("subscription %q of %s: %v", o.Subscription, s.name, taken)
-			if taken.Holder != nil {
-				err = &consumerConflict{holder: taken.Holder, error: err}
-			}
-		}
-		busy, ok := errors.AsType[*consumerConflict](err)
+		busy, ok := errors.AsType[*dispatch.ConflictError](err)
 		if !ok {
 			return consumer, err
 		}
 		// A client that lost its connection may be back before we noticed,
 		// and some never try again once told that the subscription is busy.
-		alive := busy.holder.Alive(ctx)
+		alive := busy.Holder.Sink.Alive(ctx)
 		if ctx.Err() != nil {
 			return nil, errcode.Unavailable.Errorf("subscription %q of %s still has a consumer", o.Subscription, s.name)
 		}
-		if alive && !busy.holder.Closed() {
-			return nil, busy.error
+		if alive && !busy.Holder.Closed() {
+			return nil, err
 		}
 	}
 }
@@ -158,18 +144,20 @@ func (s *Subscriptions) join(o SubscribeOptions, fresh bool) (*Consumer, error) 
 		o.View = compaction.NewView(s.log, sub.viewFor(compacted.CompactedView, fresh)).For(sub.cursor)
 	}
 	consumer, err := sub.Join(o.ConsumerOptions)
-	if err != nil {
+	switch code := errcode.Of(err); {
+	case code == errcode.Busy:
+		return nil, fmt.Errorf("subscription %q of %s takes no further %v consumer: %w", o.Subscription, s.name, o.Mode, err)
+	case code == errcode.KeysTaken:
+		return nil, fmt.Errorf("subscription %q of %s: %w", o.Subscription, s.name, err)
+	case err != nil:
 		return nil, err
 	}
-	sub.stopSeekGrace()
+	sub.soughtAt.Store(nil)
 	sub.readsOnlyLog.Store(!o.Compacted)
 	if len(o.Properties) > 0 {
 		sub.properties.CompareAndSwap(nil, new(o.Properties))
 	}
-	return &Consumer{
-		Consumer: consumer, set: s, sub: sub, reads: s.messages.readable(o.View),
-		goReader: !o.Durable && o.Client.IsGo(), hidesBatchIndex: strings.HasPrefix(o.Client.Version, cppClient),
-	}, nil
+	return &Consumer{Consumer: consumer, set: s, sub: sub, reads: s.messages.readable(o.View)}, nil
 }
 
 // epochFor returns the epoch that keeps a consumer's message ids from going down. A reader that names its start needs
@@ -210,18 +198,11 @@ func (s *Subscriptions) checkConsumerLimits(sub *Subscription, o SubscribeOption
 		return err
 	}
 	for _, c := range sub.Members() {
-		if c.Name() == o.Name {
-			return &consumerConflict{error: err, holder: c}
+		if c.Name == o.Name {
+			return c.Conflict(err)
 		}
 	}
 	return err
-}
-
-// consumerConflict is a refusal because of an attached consumer. It counts only if that one's client is still alive: it
-// may be the very client that is refused, back after losing its connection.
-type consumerConflict struct {
-	error
-	holder *dispatch.Consumer
 }
 
 // maxTrackedSubscribers bounds the consumers whose attempts a topic counts in one period. Further ones are let in.
@@ -329,7 +310,7 @@ func (c *Consumer) Progress(ctx context.Context) (Progress, error) {
 	progress.Last = c.IDs.IDOfLast(entry.Position)
 	switch metadata, err := wire.ScanMetadata(entry.Data); {
 	case err != nil:
-	case metadata.Chunks > 1 && c.goReader:
+	case metadata.Chunks > 1 && c.Client.IsGo() && !c.sub.cursor.Durable():
 		// Its id of a chunked message has the batch index -1, and it would take a -1 here for 0, which is later.
 		progress.BatchIndex = -2
 	case metadata.Batched:
@@ -361,10 +342,9 @@ func (u unseenLog) LastMessage() (index int64, ok bool) {
 // Unsubscribe removes the consumer's subscription, and so closes the consumer.
 // Without force it must be the only one.
 func (c *Consumer) Unsubscribe(ctx context.Context, force bool) error {
-	return c.set.delete(ctx, c.sub.cursor.Name(), c.Consumer, force)
+	return c.set.change(ctx, func() error { return c.set.remove(ctx, c.sub.cursor.Name(), c.Consumer, force) })
 }
 
-// Close detaches the consumer.
 func (c *Consumer) Close() {
 	c.Consumer.Close()
 	c.set.dropIfUnused(c.sub)

@@ -151,11 +151,11 @@ func (p *Producer) deduplicate(e *storage.Entry, ticket SendTicket, metadata *wi
 		p.dedup.sent.Store(true)
 	}
 	if err := p.startDeduplicating(context.Background()); err != nil {
-		return verdict, p.dropOnError(err)
+		return verdict, err
 	}
 	if IsReplicator(p.Name) {
 		identifyCopy(e, p.Name)
-		return verdict, p.dropOnError(p.reserveSourceName(e.Producer))
+		return verdict, p.reserveSourceName(e.Producer)
 	}
 	if session := p.dedup.session.Load(); session != nil {
 		// This says whose copies may stand for the send's messages.
@@ -164,26 +164,7 @@ func (p *Producer) deduplicate(e *storage.Entry, ticket SendTicket, metadata *wi
 		}
 		verdict, err = session.Apply(e, metadata, int64(ticket.Sequence), int64(ticket.HighestSequence), usable)
 	}
-	return verdict, p.dropOnError(err)
-}
-
-// dropOnError closes a producer whose message could not be deduplicated, and returns what its send is refused with.
-func (p *Producer) dropOnError(err error) error {
-	if err == nil {
-		return nil
-	}
-	p.set.logger.Warn("closing a producer whose message could not be deduplicated", "producer", p.Name, "error", err)
-	// No later message may overtake this one. The client registers again, and is told if it is refused.
-	p.Evict()
-	return ErrDropped
-}
-
-func (p *Producer) reportUnsplittable(verdict dedup.Verdict, ticket SendTicket) {
-	if verdict.Outcome == dedup.Unsplittable {
-		p.set.unsplittableBatches.Add(1)
-		p.set.logger.Warn("a batch that cannot be taken apart is stored whole, though some of its messages may be stored already",
-			"producer", p.Name, "sequence", ticket.Sequence)
-	}
+	return verdict, err
 }
 
 // mayConfirm reports whether enough peers for a receipt are given an origin's entries with some replication list.

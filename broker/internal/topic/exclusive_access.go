@@ -1,6 +1,7 @@
 package topic
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -81,20 +82,13 @@ func (s *Producers) RaiseEpoch(ctx context.Context, atLeast uint64) error {
 // Epoch returns the topic's epoch that this producer holds, or zero if it shares the topic.
 func (p *Producer) Epoch() uint64 { return p.epoch }
 
-// producerConflict is an attached producer that keeps a new one out, and the error for that. It counts only if its
-// client is still alive.
-type producerConflict struct {
-	*Producer
-	refusal error
-}
-
 // checkAccess applies the access modes to a newcomer. It returns nothing if that may join, wait or fence. s.mu is held.
-func (s *Producers) checkAccess(p *Producer) (*producerConflict, error) {
+func (s *Producers) checkAccess(p *Producer) (holder *Producer, refusal error) {
 	a := &s.access
 	if p.Access == Shared {
 		switch {
 		case a.holder != nil:
-			return &producerConflict{a.holder, errcode.Busy.Errorf("topic %s has the exclusive producer %q", s.name, a.holder.Name)}, nil
+			return a.holder, errcode.Busy.Errorf("topic %s has the exclusive producer %q", s.name, a.holder.Name)
 		case len(a.waiting) > 0:
 			return nil, errcode.Busy.Errorf("producer %q is waiting to have topic %s to itself", a.waiting[0].Name, s.name)
 		}
@@ -104,7 +98,7 @@ func (s *Producers) checkAccess(p *Producer) (*producerConflict, error) {
 		return nil, err
 	}
 	for _, other := range s.attached {
-		return &producerConflict{other, errcode.Fenced.Errorf("topic %s already has the producer %q", s.name, other.Name)}, nil
+		return other, errcode.Fenced.Errorf("topic %s already has the producer %q", s.name, other.Name)
 	}
 	if len(a.waiting) > 0 {
 		return nil, errcode.Fenced.Errorf("producer %q is next in line for topic %s", a.waiting[0].Name, s.name)
@@ -198,10 +192,7 @@ func (s *Producers) promote(ctx context.Context, p *Producer) (granted bool, err
 	case place > 0 || len(s.attached) > 0:
 		return false, nil
 	default:
-		err = s.admit(p)
-		if err == nil {
-			err = s.checkEpoch(p)
-		}
+		err = cmp.Or(s.admit(p), s.checkEpoch(p))
 	}
 	a.waiting = slices.Delete(a.waiting, place, place+1)
 	if err != nil {

@@ -3,11 +3,10 @@ package topic
 import (
 	"cmp"
 	"context"
-	"errors"
 	"math"
-	"math/bits"
-	"slices"
 	"time"
+
+	"github.com/bits-and-blooms/bitset"
 
 	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/broker/internal/compaction"
@@ -86,11 +85,11 @@ func (m Messages) MessageIDAt(ctx context.Context, millis int64) (MessageID, err
 	if err := m.requirePersistent("searched"); err != nil {
 		return MessageID{}, err
 	}
-	index, err := m.searchIn(ctx, wholeLog{m.log}, millis)
+	start, err := m.startIn(ctx, wholeLog{m.log}, StartPosition{Position: Earliest, Time: time.UnixMilli(millis)})
 	if err != nil {
 		return MessageID{}, err
 	}
-	index, found := m.log.NthMessage(index, 1)
+	index, found := m.log.NthMessage(start.Index, 1)
 	if !found {
 		return MessageID{}, errcode.NotFound.Errorf("topic %s has no message from that time on", m.name)
 	}
@@ -248,40 +247,24 @@ func (m Messages) lastEntry(ctx context.Context, log readable) (*storage.Entry, 
 
 // lastIndex returns the batch index of the last of count messages that compaction has left.
 func lastIndex(surviving []uint64, count int32) int32 {
-	for i, word := range slices.Backward(surviving) {
-		if word != 0 {
-			return int32(64*i + bits.Len64(word) - 1)
-		}
+	if last, found := bitset.From(surviving).PreviousSet(uint(64*len(surviving) - 1)); found {
+		return int32(last)
 	}
 	return count - 1
-}
-
-// searchIn returns the first entry that was published at or after a time, by its producer's clock.
-func (m Messages) searchIn(ctx context.Context, log readable, millis int64) (int64, error) {
-	index, err := log.Search(ctx, millis)
-	if err != nil {
-		return 0, errcode.Unavailable.Errorf("searching %s: %v", m.name, err)
-	}
-	return index, nil
 }
 
 // startIn resolves a start position to an index of the log.
 func (m Messages) startIn(ctx context.Context, log readable, place StartPosition) (messageid.Start, error) {
 	if !place.Time.IsZero() {
-		index, err := m.searchIn(ctx, log, place.Time.UnixMilli())
+		index, err := log.Search(ctx, place.Time.UnixMilli()) // by its producer's clock
+		if err != nil {
+			err = errcode.Unavailable.Errorf("searching %s: %v", m.name, err)
+		}
 		return messageid.Start{Index: index}, err
 	}
 	start, err := m.ids.Resolve(ctx, log, place.Position)
 	if _, compacted := log.(*compaction.View); compacted {
 		start = m.ids.ForTableView(start)
-	}
-	switch {
-	case errors.Is(err, messageid.ErrInvalid):
-		err = errcode.Invalid.Errorf("%v", err)
-	case errors.Is(err, messageid.ErrForeign):
-		err = errcode.NotAllowed.Errorf("%v", err)
-	case err != nil:
-		err = m.errReading(err)
 	}
 	return start, err
 }
@@ -291,7 +274,7 @@ func (m Messages) startAt(ctx context.Context, log readable, to Target) (start m
 	if to.Excluded && to.BatchIndex < 0 {
 		to.Position = messageid.Excluding(to.Position)
 	}
-	start, err = m.startIn(ctx, log, StartPosition{Position: to.Position})
+	start, err = m.startIn(ctx, log, StartPosition{Position: to.Position, Time: to.time})
 	if !start.Exact {
 		return start, nil, err
 	}
@@ -308,10 +291,7 @@ func (m Messages) startAt(ctx context.Context, log readable, to Target) (start m
 	case first >= count || to.BatchIndex < 0:
 		start.Index++
 	default:
-		remaining = make([]uint64, (count+63)/64)
-		for i := first; i < count; i++ {
-			remaining[i/64] |= 1 << (i % 64)
-		}
+		remaining = bitset.New(uint(count)).FlipRange(uint(first), uint(count)).Words()
 	}
 	return start, remaining, nil
 }

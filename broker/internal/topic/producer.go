@@ -1,6 +1,7 @@
 package topic
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -49,7 +50,6 @@ type ProducerSink interface {
 	Alive(context.Context) bool
 }
 
-// ProducerOptions describe a producer that wants to attach.
 type ProducerOptions struct {
 	Name   string // one is made up if it is empty
 	ID     uint64
@@ -85,26 +85,25 @@ type Producer struct {
 	held    heldReceipts
 }
 
+// pendingSend is a send that waits for the log, for peers, or only for those before it.
 type pendingSend struct {
 	ticket         SendTicket
 	count          int32
-	filtered       bool // deduplication has taken messages out of it
-	refusal        error
+	filtered       bool                       // deduplication has taken messages out of it
 	pendingReceipt *replicator.PendingReceipt // if its receipt waits for other regions
+	// Its result. One that has an error from the start is a refusal, and is not stored.
+	at  storage.Position
+	err error
 }
 
 // Publish stores a message, which it copies. It reports false if it has refused the message.
 // It blocks only while deduplication reads an earlier batch that this one may overlap.
 func (p *Producer) Publish(ticket SendTicket, message []byte, metadata *wire.Metadata) (taken bool) {
 	rules := p.set.rules.Load()
-	if err := p.set.checkMessage(rules, metadata, len(message)); err != nil {
-		p.Refuse(ticket, err)
-		return false
-	}
 	entry := storage.Entry{Count: metadata.Count, Due: metadata.DeliverAt, Data: message}
 	entry.ReplicateTo, entry.Local = replicateTo(metadata.ReplicateTo, p.set.env.Region)
 	pendingReceipt, err := p.set.pendingReceiptFor(rules, &entry)
-	if err != nil {
+	if err := cmp.Or(p.set.checkMessage(rules, metadata, len(message)), err); err != nil {
 		p.Refuse(ticket, err)
 		return false
 	}
@@ -114,7 +113,10 @@ func (p *Producer) Publish(ticket SendTicket, message []byte, metadata *wire.Met
 		verdict, err = p.deduplicate(&entry, ticket, metadata, pendingReceipt)
 	}
 	if err != nil {
-		p.Refuse(ticket, err)
+		p.set.logger.Warn("closing a producer whose message could not be deduplicated", "producer", p.Name, "error", err)
+		// No later message may overtake this one. The client registers again, and is told if it is refused.
+		p.Evict()
+		p.Refuse(ticket, ErrDropped)
 		return true
 	}
 	if pendingReceipt != nil {
@@ -128,7 +130,11 @@ func (p *Producer) Publish(ticket SendTicket, message []byte, metadata *wire.Met
 		p.set.forward(rules, &entry)
 	}
 	p.appender.Append(entry, p.appendCallback)
-	p.reportUnsplittable(verdict, ticket)
+	if verdict.Outcome == dedup.Unsplittable {
+		p.set.unsplittableBatches.Add(1)
+		p.set.logger.Warn("a batch that cannot be taken apart is stored whole, though some of its messages may be stored already",
+			"producer", p.Name, "sequence", ticket.Sequence)
+	}
 	return true
 }
 
@@ -141,7 +147,7 @@ func (p *Producer) Uncork() { p.appender.Uncork() }
 
 // Refuse completes a send with the given error, after those before it.
 func (p *Producer) Refuse(ticket SendTicket, reason error) {
-	p.enqueue(pendingSend{ticket: ticket, refusal: reason})
+	p.enqueue(pendingSend{ticket: ticket, err: reason})
 }
 
 // replicateTo turns a message's replication list into the regions that may get it.
@@ -161,17 +167,17 @@ func (p *Producer) enqueue(m pendingSend) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.stopped || p.leaseOver() {
-		m.refusal = ErrDropped
+		m.err = ErrDropped
 	}
-	if m.refusal != nil && p.head == len(p.pending) {
-		p.completeSend(m, storage.Position{}, m.refusal)
+	if m.err != nil && p.head == len(p.pending) {
+		p.completeSend(m)
 		return false
 	}
 	if len(p.pending) == cap(p.pending) && p.head > len(p.pending)/2 {
 		p.pending, p.head = slices.Delete(p.pending, 0, p.head), 0
 	}
 	p.pending = append(p.pending, m)
-	return m.refusal == nil
+	return m.err == nil
 }
 
 // onAppended takes the log's answer for the oldest pending message.
@@ -204,13 +210,14 @@ func (p *Producer) onAppended(at storage.Position, err error) {
 		// A client gives each message its own batch index, which would now name another.
 		at = storage.Position{Ledger: -1, Entry: -1}
 	}
-	p.completeSend(m, at, err)
-	for p.head++; p.head < len(p.pending) && p.pending[p.head].refusal != nil; p.head++ {
+	m.at, m.err = at, err
+	p.completeSend(m)
+	for p.head++; p.head < len(p.pending) && p.pending[p.head].err != nil; p.head++ {
 		m = p.pending[p.head]
 		if p.failed {
-			m.refusal = ErrDropped
+			m.err = ErrDropped
 		}
-		p.completeSend(m, storage.Position{}, m.refusal)
+		p.completeSend(m)
 	}
 	p.unlockAndDrain()
 }

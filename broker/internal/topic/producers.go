@@ -1,6 +1,7 @@
 package topic
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -51,22 +52,22 @@ func (s *Producers) Add(ctx context.Context, o ProducerOptions) (*Producer, erro
 	p.appendCallback = p.onAppended
 	for {
 		other, displaced, err := s.register(p)
-		if err != nil {
-			return nil, err
-		}
 		for _, loser := range displaced {
 			loser.drainDetached(loser.Sink.Evicted)
 		}
-		if other == nil {
+		if err == nil {
 			break
+		}
+		if other == nil {
+			return nil, err
 		}
 		// A client that lost its connection may be back before we noticed.
 		alive := other.Sink.Alive(ctx)
 		if ctx.Err() != nil {
 			return nil, errcode.Unavailable.Errorf("producer %q is still attached to %s", other.Name, s.name)
 		}
-		if alive && s.has(other.Producer) {
-			return nil, other.refusal
+		if alive && s.has(other) {
+			return nil, err
 		}
 	}
 	if p.Access != Shared && !p.Waiting() {
@@ -93,21 +94,21 @@ func (s *Producers) awaitPeers(ctx context.Context) error {
 	return s.replica.AwaitOrigin(ctx)
 }
 
-// register adds p, or returns the producer that is in its way.
-func (s *Producers) register(p *Producer) (other *producerConflict, displaced []*Producer, err error) {
+// register adds p. A refusal that is because of another producer counts only if that one's client is still alive.
+func (s *Producers) register(p *Producer) (other *Producer, displaced []*Producer, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err := s.admit(p); err != nil {
 		return nil, nil, err
 	}
-	if other, err := s.checkAccess(p); other != nil || err != nil {
+	if other, err := s.checkAccess(p); err != nil {
 		return other, nil, err
 	}
 	if p.Access != Shared {
 		return nil, s.registerExclusive(p), nil
 	}
 	if holder := s.attached[p.Name]; holder != nil {
-		return &producerConflict{holder, errcode.Busy.Errorf("producer %q is already attached to %s, from %s", p.Name, s.name, holder.Client.Address)}, nil, nil
+		return holder, nil, errcode.Busy.Errorf("producer %q is already attached to %s, from %s", p.Name, s.name, holder.Client.Address)
 	}
 	if limit := s.rules.Load().MaxProducers; rules.LimitReached(len(s.attached), limit) {
 		return nil, nil, errcode.Busy.Errorf("topic %s has reached its max producers limit of %d (policy maxProducersPerTopic)", s.name, limit)
@@ -156,16 +157,7 @@ func (s *Producers) CheckAllowed() error {
 	case r.ReadOnly != "":
 		return errcode.NotAllowed.Errorf("%s", r.ReadOnly)
 	}
-	if err := s.tenant.CheckProducersAllowed(); err != nil {
-		return err
-	}
-	if err := s.footprint.CheckMessages(); err != nil {
-		return err
-	}
-	if err := s.checkRemoteAckPeers(r); err != nil {
-		return err
-	}
-	return s.backlog.checkQuota(r, true)
+	return cmp.Or(s.tenant.CheckProducersAllowed(), s.footprint.CheckMessages(), s.checkRemoteAckPeers(r), s.backlog.checkQuota(r, true))
 }
 
 // checkMessage applies the policies on a producer's message. Copies from other regions have passed them there.
@@ -228,7 +220,6 @@ func (s *Producers) Writing() bool {
 	return len(s.attached)+s.access.draining > 0
 }
 
-// EvictAll closes every producer.
 func (s *Producers) EvictAll() {
 	for _, p := range s.All() {
 		p.Evict()

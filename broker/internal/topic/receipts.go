@@ -38,19 +38,12 @@ type receipts struct {
 
 // heldReceipts are one producer's receipts that wait for peers. Producer.mu guards them.
 type heldReceipts struct {
-	queue []heldReceipt
+	queue []pendingSend
 	// expiry ends the wait of a closed producer, and expired says that it has.
 	expiry  *time.Timer
 	expired bool
 	// leaseOver says that the region's lease has ended since the producer attached.
 	leaseOver bool
-}
-
-type heldReceipt struct {
-	ticket         SendTicket
-	at             storage.Position
-	err            error
-	pendingReceipt *replicator.PendingReceipt // nil if it only waits for those before it
 }
 
 // pendingReceiptFor returns what a message's receipt must wait for, or why it could never be given.
@@ -95,21 +88,20 @@ func (s *Producers) shedIfReceiptsPileUp() {
 }
 
 // completeSend tells the sink of a send's result, or holds that back. p.mu is held.
-func (p *Producer) completeSend(m pendingSend, at storage.Position, err error) {
-	a := heldReceipt{ticket: m.ticket, at: at, err: err}
-	if err == nil && m.pendingReceipt != nil {
+func (p *Producer) completeSend(m pendingSend) {
+	if m.err != nil {
+		m.pendingReceipt = nil
+	} else if r := m.pendingReceipt; r != nil {
 		// The log's last sequence number is at or soon after that of the message, or of a duplicate's original.
-		a.pendingReceipt = m.pendingReceipt
-		a.pendingReceipt.Through = p.set.log.Replication.End().Sequence
-		a.pendingReceipt.Duplicate = at.Ledger < 0
+		r.Through, r.Duplicate = p.set.log.Replication.End().Sequence, m.at.Ledger < 0
 	}
-	if a.pendingReceipt == nil && len(p.held.queue) == 0 && !p.held.expired && !p.leaseOver() {
-		p.Sink.OnSendComplete(a.ticket, at, err)
+	if m.pendingReceipt == nil && len(p.held.queue) == 0 && !p.held.expired && !p.leaseOver() {
+		p.Sink.OnSendComplete(m.ticket, m.at, m.err)
 		return
 	}
-	p.Sink.Release(a.ticket)
-	a.ticket.Released = true
-	p.held.queue = append(p.held.queue, a)
+	p.Sink.Release(m.ticket)
+	m.ticket.Released = true
+	p.held.queue = append(p.held.queue, m)
 	p.set.receipts.add(p, 1)
 	if len(p.held.queue) == 1 {
 		p.flushReceipts()

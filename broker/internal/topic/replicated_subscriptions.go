@@ -19,24 +19,22 @@ import (
 // SetReplicated starts or stops the replication of a durable subscription, in every region. It is
 // durable here when it returns. Stopping leaves each region with a subscription of its own.
 func (s *Subscriptions) SetReplicated(ctx context.Context, name string, on bool) error {
-	if err := s.lockChanges(ctx); err != nil {
-		return err
-	}
-	defer s.unlockChanges()
-	sub, err := s.named(name)
-	if err != nil {
-		return err
-	}
-	if on {
-		return s.replicate(ctx, sub)
-	}
-	if s.rules.Load().Failover.Automatic {
-		return errcode.NotAllowed.Errorf("namespace %s has the policy autoFailover, under which every durable subscription is replicated", s.name.Namespace)
-	}
-	if err := s.replica.Subscriptions().Stop(ctx, name); err != nil {
-		return errcode.Unavailable.Errorf("ending the replication of subscription %q of %s: %v", name, s.name, err)
-	}
-	return nil
+	return s.change(ctx, func() error {
+		sub, err := s.named(name)
+		if err != nil {
+			return err
+		}
+		if on {
+			return s.replicate(ctx, sub)
+		}
+		if s.rules.Load().Failover.Automatic {
+			return errcode.NotAllowed.Errorf("namespace %s has the policy autoFailover, under which every durable subscription is replicated", s.name.Namespace)
+		}
+		if err := s.replica.Subscriptions().Stop(ctx, name); err != nil {
+			return errcode.Unavailable.Errorf("ending the replication of subscription %q of %s: %v", name, s.name, err)
+		}
+		return nil
+	})
 }
 
 // replicate does nothing if the subscription is replicated already. changeLock is held.
@@ -51,7 +49,6 @@ func (s *Subscriptions) replicate(ctx context.Context, sub *Subscription) error 
 	return nil
 }
 
-// Replicated reports whether a subscription is.
 func (s *Subscriptions) Replicated(name string) (bool, error) {
 	_, err := s.named(name)
 	return err == nil && s.replica.Subscriptions().Replicated(name), err

@@ -2,6 +2,7 @@ package topic
 
 import (
 	"context"
+	"strings"
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
@@ -34,7 +35,8 @@ func (c *Consumer) Seek(ctx context.Context, to StartPosition, remaining []uint6
 	}
 	remaining, err = dispatch.TrimMask(ctx, c.reads, start.Index, remaining)
 	if err == nil {
-		remaining, err = c.noteSought(ctx, start.Index, to.BatchSize, remaining, exact && c.hidesBatchIndex)
+		// C++ seeks by an entry's id alone, and then drops messages by batch index.
+		remaining, err = c.noteSought(ctx, start.Index, to.BatchSize, remaining, exact && strings.HasPrefix(c.Client.Version, cppClient))
 	}
 	if err != nil {
 		return err
@@ -93,16 +95,8 @@ func (s *Subscriptions) startSeekGrace(sub *Subscription, by *dispatch.Consumer)
 		return errcode.Unavailable.Errorf("%v", dispatch.ErrClosed)
 	}
 	if !sub.cursor.Durable() {
-		var timer *time.Timer
-		timer = time.AfterFunc(seekGracePeriod, func() {
-			s.mu.Lock()
-			if sub.seekGraceTimer == timer {
-				sub.seekGraceTimer = nil
-			}
-			s.mu.Unlock()
-			s.dropIfUnused(sub)
-		})
-		sub.seekGraceTimer = timer
+		sub.soughtAt.Store(new(time.Now()))
+		s.scanHandle.MarkActive() // Measure ends the wait
 	}
 	return nil
 }
@@ -116,6 +110,7 @@ type Target struct {
 	BatchIndex int32 // or -1
 	// Excluded leaves the message itself out: it is not expired, or not delivered again.
 	Excluded bool
+	time     time.Time // if set, stands in for the rest, as in a StartPosition
 }
 
 // moveCursor runs work while nothing else moves or deletes the subscription, and waits until the result is durable.
@@ -183,7 +178,11 @@ func (s *Subscriptions) ExpireThrough(ctx context.Context, name string, last Tar
 // ResetTo makes a message the next that a subscription delivers. Its consumers are closed, and come back.
 func (s *Subscriptions) ResetTo(ctx context.Context, name string, to Target) error {
 	return s.moveCursor(ctx, name, func(sub *Subscription) error {
-		log := s.seekableLog(sub)
+		// What only the compacted ledger has counts, unless the consumers are known not to read that.
+		var log readable = s.log.WithTrimmedSurvivors()
+		if sub.readsOnlyLog.Load() {
+			log = wholeLog{s.log}
+		}
 		start, remaining, err := s.messages.startAt(ctx, log, to)
 		if err != nil {
 			return err
@@ -194,23 +193,7 @@ func (s *Subscriptions) ResetTo(ctx context.Context, name string, to Target) err
 
 // ResetToTime is ResetTo for the first message that was published at or after a time, in Unix milliseconds.
 func (s *Subscriptions) ResetToTime(ctx context.Context, name string, millis int64) error {
-	return s.moveCursor(ctx, name, func(sub *Subscription) error {
-		log := s.seekableLog(sub)
-		index, err := s.messages.searchIn(ctx, log, millis)
-		if err != nil {
-			return err
-		}
-		return s.resetCursor(ctx, log, sub, nil, messageid.Start{Index: index}, nil)
-	})
-}
-
-// seekableLog returns what an admin can move a subscription to. That includes what only the compacted
-// ledger has, unless its consumers are known not to read that.
-func (s *Subscriptions) seekableLog(sub *Subscription) readable {
-	if sub.readsOnlyLog.Load() {
-		return wholeLog{s.log}
-	}
-	return s.log.WithTrimmedSurvivors()
+	return s.ResetTo(ctx, name, Target{time: time.UnixMilli(millis)})
 }
 
 // Peek returns the nth entry of a subscription's backlog, counting from 1. For one that a client

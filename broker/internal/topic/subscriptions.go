@@ -49,12 +49,10 @@ type Subscription struct {
 	properties atomic.Pointer[map[string]string]
 	// readsOnlyLog says that the last consumer since then did not read compacted.
 	readsOnlyLog atomic.Bool
-	// seekGraceTimer runs while a non-durable subscription waits for the consumer
-	// that a seek has closed. Guarded by Subscriptions.mu.
-	seekGraceTimer *time.Timer
+	// soughtAt is set while a non-durable subscription waits for the consumer that a seek has closed.
+	soughtAt atomic.Pointer[time.Time]
 }
 
-// Cursor returns the subscription's name and acks.
 func (s *Subscription) Cursor() *storage.Cursor { return s.cursor }
 
 // Properties returns what its consumers have said of it, not to be changed.
@@ -63,13 +61,6 @@ func (s *Subscription) Properties() map[string]string {
 		return *properties
 	}
 	return nil
-}
-
-func (s *Subscription) stopSeekGrace() {
-	if s.seekGraceTimer != nil {
-		s.seekGraceTimer.Stop()
-		s.seekGraceTimer = nil
-	}
 }
 
 // expired reports whether a durable subscription has had no consumer for longer than the policy allows.
@@ -85,10 +76,7 @@ func (s *Subscription) expired(r *rules.Rules, now time.Time) bool {
 // viewFor returns the view of a consumer that joins. If the subscription may have delivered
 // a key's value before, that has the tombstones which compaction has dropped since.
 func (s *Subscription) viewFor(view storage.CompactedView, fresh bool) storage.CompactedView {
-	if fresh {
-		return view
-	}
-	if s.cursor.Floor() == 0 && s.cursor.Holes() == 0 && s.cursor.Remaining(0) == nil && s.Stats(time.Now()).Out.Messages == 0 {
+	if fresh || s.cursor.Floor() == 0 && s.cursor.Holes() == 0 && s.cursor.Remaining(0) == nil && s.Stats(time.Now()).Out.Messages == 0 {
 		return view
 	}
 	return view.Resumed(s.cursor)
@@ -191,16 +179,23 @@ func (s *Subscriptions) lockChanges(ctx context.Context) error {
 
 func (s *Subscriptions) unlockChanges() { s.changeLock.Release(1) }
 
-// Create makes a durable subscription whose first message is the one at start.
-func (s *Subscriptions) Create(ctx context.Context, name string, start storage.Position) error {
+// change runs work while nothing else makes, joins, moves or deletes a subscription.
+func (s *Subscriptions) change(ctx context.Context, work func() error) error {
 	if err := s.lockChanges(ctx); err != nil {
 		return err
 	}
 	defer s.unlockChanges()
-	if s.find(name) != nil {
-		return errcode.Exists.Errorf("topic %s already has a subscription %q", s.name, name)
-	}
-	return s.create(ctx, s.log.WithTrimmedSurvivors(), name, StartPosition{Position: start}, true)
+	return work()
+}
+
+// Create makes a durable subscription whose first message is the one at start.
+func (s *Subscriptions) Create(ctx context.Context, name string, start storage.Position) error {
+	return s.change(ctx, func() error {
+		if s.find(name) != nil {
+			return errcode.Exists.Errorf("topic %s already has a subscription %q", s.name, name)
+		}
+		return s.create(ctx, s.log.WithTrimmedSurvivors(), name, StartPosition{Position: start}, true)
+	})
 }
 
 // Ensure makes a durable subscription at the earliest message for a producer that asks for one, unless it exists.
@@ -269,15 +264,7 @@ func (s *Subscriptions) charge(name string, durable, fromPeer bool) error {
 
 // Delete removes a subscription. Without force it must have no consumers.
 func (s *Subscriptions) Delete(ctx context.Context, name string, force bool) error {
-	return s.delete(ctx, name, nil, force)
-}
-
-func (s *Subscriptions) delete(ctx context.Context, name string, by *dispatch.Consumer, force bool) error {
-	if err := s.lockChanges(ctx); err != nil {
-		return err
-	}
-	defer s.unlockChanges()
-	return s.remove(ctx, name, by, force)
+	return s.change(ctx, func() error { return s.remove(ctx, name, nil, force) })
 }
 
 // remove deletes a subscription. changeLock is held.
@@ -316,7 +303,6 @@ func (s *Subscriptions) detach(name string, by *dispatch.Consumer, force bool) (
 	if n := sub.Consumers(); !force && (n > 1 || n == 1 && by == nil) {
 		return nil, errcode.Busy.Errorf("subscription %q of %s has %s", name, s.name, words.Plural(n, "consumer", "consumers"))
 	}
-	sub.stopSeekGrace()
 	s.put(name)
 	return sub, nil
 }
@@ -328,7 +314,8 @@ func (s *Subscriptions) dropIfUnused(sub *Subscription) {
 	}
 	name := sub.cursor.Name()
 	s.mu.Lock()
-	unused := !s.closed.Load() && s.find(name) == sub && sub.seekGraceTimer == nil && sub.Consumers() == 0
+	sought := sub.soughtAt.Load()
+	unused := !s.closed.Load() && s.find(name) == sub && (sought == nil || time.Since(*sought) >= seekGracePeriod) && sub.Consumers() == 0
 	if unused {
 		// This takes no I/O. It comes first, so that whoever finds the name free can make a cursor under it.
 		if err := sub.cursor.Delete(context.Background()); err != nil {
@@ -342,30 +329,19 @@ func (s *Subscriptions) dropIfUnused(sub *Subscription) {
 	}
 }
 
-func (s *Subscriptions) deleteExpired(ctx context.Context, r *rules.Rules, now time.Time) (err error) {
-	for _, sub := range s.All() {
-		if sub.expired(r, now) {
-			err = errors.Join(err, s.deleteIfExpired(ctx, sub, now))
-		}
-	}
-	return err
-}
-
 func (s *Subscriptions) deleteIfExpired(ctx context.Context, sub *Subscription, now time.Time) error {
-	if err := s.lockChanges(ctx); err != nil {
-		return err
-	}
-	defer s.unlockChanges()
-	// Under the lock, no consumer can join between this check and the deletion.
-	name, backlog := sub.cursor.Name(), sub.cursor.Backlog()
-	if s.find(name) != sub || !sub.expired(s.rules.Load(), now) {
+	return s.change(ctx, func() error {
+		// Under the lock, no consumer can join between this check and the deletion.
+		name, backlog := sub.cursor.Name(), sub.cursor.Backlog()
+		if s.find(name) != sub || !sub.expired(s.rules.Load(), now) {
+			return nil
+		}
+		if err := s.remove(ctx, name, nil, false); err != nil {
+			return err
+		}
+		s.logger.Info("deleted a subscription under policy subscriptionExpirationTime", "subscription", name, "backlog", backlog)
 		return nil
-	}
-	if err := s.remove(ctx, name, nil, false); err != nil {
-		return err
-	}
-	s.logger.Info("deleted a subscription under policy subscriptionExpirationTime", "subscription", name, "backlog", backlog)
-	return nil
+	})
 }
 
 // consumers counts those of all subscriptions. s.mu is held.
@@ -376,7 +352,6 @@ func (s *Subscriptions) consumers() (count int) {
 	return count
 }
 
-// evictAll closes every consumer.
 func (s *Subscriptions) evictAll() {
 	for _, sub := range s.All() {
 		sub.Reset()

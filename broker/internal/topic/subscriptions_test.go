@@ -93,6 +93,18 @@ func TestSubscriptions(t *testing.T) {
 			back.Close()
 			f.wantSubscriptions()
 		},
+		"a reader that sought is given up once it has not come back for long": func(t *testing.T, f *fixture) {
+			reader := f.consumer("r", dispatch.Exclusive, false)
+			wantCode(t, reader.Seek(t.Context(), StartPosition{Position: Latest}, nil), errcode.None)
+			reader.Close()
+			f.Measure(time.Now())
+			if f.subs.find("r") == nil {
+				t.Fatal("it was given up at once")
+			}
+			reader.sub.soughtAt.Store(new(time.Now().Add(-seekGracePeriod)))
+			f.Measure(time.Now())
+			f.wantSubscriptions()
+		},
 		"a consumer that races a seek is closed, or starts at its target": func(t *testing.T, f *fixture) {
 			ids := f.publish(10)
 			for _, target := range ids {

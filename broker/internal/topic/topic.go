@@ -56,7 +56,6 @@ type Env struct {
 	waitingReceipts atomic.Int64
 }
 
-// Options are what one topic is built from.
 type Options struct {
 	Name names.Topic
 	// Log is the topic's to close. Its OnAppend must call Topic.Appended.
@@ -252,13 +251,6 @@ func (t *Topic) applyFailover(before, now rules.Failover) {
 	}
 }
 
-// DisconnectClients closes the topic's clients, if they are to be served in another region.
-func (t *Topic) DisconnectClients() {
-	if t.rules.Load().Failover.Refusal(t.name) != nil {
-		t.CloseClients()
-	}
-}
-
 // CloseClients has every client look the topic up again.
 func (t *Topic) CloseClients() {
 	t.producers.EvictAll()
@@ -389,11 +381,10 @@ func (t *Topic) CloseIfUnused() error {
 	for region, peer := range t.replica.Stats() {
 		err = cmp.Or(err, CheckNoBacklog(t.name, region, peer.Backlog))
 	}
-	if err != nil {
-		return err
+	if err == nil {
+		t.closed.Store(true)
 	}
-	t.closed.Store(true)
-	return nil
+	return err
 }
 
 // Closed reports whether the topic has stopped admitting clients for good.
@@ -404,9 +395,6 @@ func (t *Topic) Close(ctx context.Context, deleteLog bool) error {
 	t.applyMu.Lock()
 	unlock := t.lockClients()
 	t.closed.Store(true)
-	for _, sub := range t.subs.All() {
-		sub.stopSeekGrace()
-	}
 	unlock()
 	t.applyMu.Unlock()
 
