@@ -36,6 +36,7 @@ type Catalog struct {
 	Terms       *Terms
 	Conflicts   *Conflicts
 
+	replica
 	store    *store
 	watchers sync.Map // its keys are *watcher
 }
@@ -43,7 +44,7 @@ type Catalog struct {
 // OpenCatalog loads the catalog from the metadata of the named region, and follows it until Close.
 func OpenCatalog(ctx context.Context, metadata *cluster.Store, region string, logger *slog.Logger) (*Catalog, error) {
 	s := &store{region: region}
-	c := &Catalog{store: s}
+	c := &Catalog{replica: s, store: s}
 	// A part uses only those above it.
 	c.Regions = &Regions{s}
 	c.Terms = &Terms{s, c.Regions}
@@ -75,32 +76,24 @@ func (c *Catalog) Close() {
 	}
 }
 
-// Refresh catches up with writes made through the region's other nodes. Call it before refusing a
-// request because something was not found.
-func (c *Catalog) Refresh(ctx context.Context) error { return c.store.Refresh(ctx) }
-
-// Revision rises with each commit that this node's reads see whole.
-func (c *Catalog) Revision() int64 { return c.store.Revision() }
-
-// Sequence rises at the moment of any change to what this node's reads see. So what is derived from reads that follow
-// a call holds for as long as the number stays the same.
-func (c *Catalog) Sequence() uint64 { return c.store.Sequence() }
-
-// These methods replicate the catalog between regions. The bytes that they exchange are opaque and versioned, and may
-// be lost, repeated or reordered on the way.
-
-// Digest describes the whole catalog in 8 KiB. Catalogs that agree have equal digests.
-func (c *Catalog) Digest() []byte { return c.store.Digest() }
-
-// Differences returns batches that hold whatever the catalog with that digest lacks, and a little more.
-func (c *Catalog) Differences(digest []byte) (batches [][]byte, err error) {
-	return c.store.Differences(digest)
-}
-
-// Changes returns batches with the records that have changed since the call that returned the sequence number after,
-// and the number to pass to the next call. A number above all others yields only the current one.
-func (c *Catalog) Changes(after uint64) (batches [][]byte, sequence uint64) {
-	return c.store.Changes(after)
+// replica has the catalog's methods that know nothing of what its records mean. The bytes that regions exchange are
+// opaque and versioned, and may be lost, repeated or reordered on the way.
+type replica interface {
+	// Refresh catches up with writes made through the region's other nodes. Call it before refusing a
+	// request because something was not found.
+	Refresh(ctx context.Context) error
+	// Revision rises with each commit that this node's reads see whole.
+	Revision() int64
+	// Sequence rises at the moment of any change to what this node's reads see. So what is derived from reads that follow
+	// a call holds for as long as the number stays the same.
+	Sequence() uint64
+	// Digest describes the whole catalog in 8 KiB. Catalogs that agree have equal digests.
+	Digest() []byte
+	// Differences returns batches that hold whatever the catalog with that digest lacks, and a little more.
+	Differences(digest []byte) (batches [][]byte, err error)
+	// Changes returns batches with the records that have changed since the call that returned the sequence number after,
+	// and the number to pass to the next call. A number above all others yields only the current one.
+	Changes(after uint64) (batches [][]byte, sequence uint64)
 }
 
 // Merge applies a batch from another region, and records the conflicts that it reveals.

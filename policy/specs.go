@@ -165,61 +165,47 @@ var specs = []Spec{
 		},
 	},
 
-	{
+	limitSpec(func(p *Policies) **int { return &p.MaxProducers }, 0, Spec{
 		Name: "maxProducersPerTopic", Description: "the most producers of a topic",
-		field:        bind(func(p *Policies) **int { return &p.MaxProducers }, countCodec),
-		defaultValue: 0, settings: settings{"maxProducersPerTopic": countSetting},
 		ObjectKey: "max_producers_per_topic", Example: "10", Command: "max-producers-per-topic", Params: oneLimit("max-producers-per-topic", "p"),
 		onTopic: topicOverrides{Path: "maxProducers", Command: "max-producers", Params: oneLimit("max-producers", "p")},
-	},
-	{
+	}),
+	limitSpec(func(p *Policies) **int { return &p.MaxConsumers }, 0, Spec{
 		Name: "maxConsumersPerTopic", Description: "the most consumers of a topic",
-		field:        bind(func(p *Policies) **int { return &p.MaxConsumers }, countCodec),
-		defaultValue: 0, settings: settings{"maxConsumersPerTopic": countSetting},
 		ObjectKey: "max_consumers_per_topic", Example: "10", Command: "max-consumers-per-topic", Params: oneLimit("max-consumers-per-topic", "c"),
 		onTopic: topicOverrides{Path: "maxConsumers", Command: "max-consumers", Params: oneLimit("max-consumers", "c")},
-	},
-	{
+	}),
+	limitSpec(func(p *Policies) **int { return &p.MaxConsumersPerSubscription }, 0, Spec{
 		Name: "maxConsumersPerSubscription", Description: "the most consumers of a subscription",
-		field:        bind(func(p *Policies) **int { return &p.MaxConsumersPerSubscription }, countCodec),
-		defaultValue: 0, settings: settings{"maxConsumersPerSubscription": countSetting},
 		ObjectKey: "max_consumers_per_subscription", Example: "10",
 		Command: "max-consumers-per-subscription", Params: oneLimit("max-consumers-per-subscription", "c"),
-	},
-	{
+	}),
+	limitSpec(func(p *Policies) **int { return &p.MaxSubscriptions }, 0, Spec{
 		Name: "maxSubscriptionsPerTopic", Description: "the most subscriptions of a topic",
-		field:        bind(func(p *Policies) **int { return &p.MaxSubscriptions }, countCodec),
-		defaultValue: 0, settings: settings{"maxSubscriptionsPerTopic": countSetting},
 		ObjectKey: "max_subscriptions_per_topic", Example: "10", Command: "max-subscriptions-per-topic", Params: oneLimit("max-subscriptions-per-topic", "m"),
 		onTopic: topicOverrides{Params: oneLimit("max-subscriptions-per-topic", "s")},
-	},
-	{
+	}),
+	limitSpec(func(p *Policies) **int { return &p.MaxTopics }, 0, Spec{
 		Name: "maxTopicsPerNamespace", Description: "the most topics of a namespace", only: NamespaceLevel,
-		field:        bind(func(p *Policies) **int { return &p.MaxTopics }, countCodec),
-		defaultValue: 0, settings: settings{"maxTopicsPerNamespace": countSetting},
 		ObjectKey: "max_topics_per_namespace", Example: "100", Command: "max-topics-per-namespace", Params: oneLimit("max-topics-per-namespace", "t"),
-	},
+	}),
 	{
 		Name: "maxMessageSize", Description: "the largest message",
 		field:     bind(func(p *Policies) **int { return &p.MaxMessageSize }, countCodec),
 		ObjectKey: "max_message_size", Example: "1048576", Command: "max-message-size", Params: oneValue("max-message-size", "m", Bytes, "its size", "1M"),
 	},
-	{
+	limitSpec(func(p *Policies) **int { return &p.MaxUnackedPerConsumer }, 50_000, Spec{
 		Name: "maxUnackedMessagesPerConsumer", Description: "the most unacknowledged messages of a consumer",
-		field:        bind(func(p *Policies) **int { return &p.MaxUnackedPerConsumer }, countCodec),
-		defaultValue: 50_000, settings: settings{"maxUnackedMessagesPerConsumer": countSetting},
 		ObjectKey: "max_unacked_messages_per_consumer", Example: "1000",
 		Command: "max-unacked-messages-per-consumer", Params: oneLimit("max-unacked-messages-per-topic", "c"),
 		onTopic: topicOverrides{Path: "maxUnackedMessagesOnConsumer", Params: oneLimit("maxNum", "m")},
-	},
-	{
+	}),
+	limitSpec(func(p *Policies) **int { return &p.MaxUnackedPerSubscription }, 200_000, Spec{
 		Name: "maxUnackedMessagesPerSubscription", Description: "the most unacknowledged messages of a subscription",
-		field:        bind(func(p *Policies) **int { return &p.MaxUnackedPerSubscription }, countCodec),
-		defaultValue: 200_000, settings: settings{"maxUnackedMessagesPerSubscription": countSetting},
 		ObjectKey: "max_unacked_messages_per_subscription", Example: "1000",
 		Command: "max-unacked-messages-per-subscription", Params: oneLimit("max-unacked-messages-per-subscription", "c"),
 		onTopic: topicOverrides{Path: "maxUnackedMessagesOnSubscription", Params: oneLimit("maxNum", "m")},
-	},
+	}),
 
 	{
 		Name: "autoTopicCreation", Description: "whether clients make the topics that they name", only: NamespaceLevel,
@@ -348,6 +334,13 @@ var dispatchParams = []Param{
 	{Flag: "byte-dispatch-rate", Key: "dispatchThrottlingRateInByte", Unit: Bytes, Usage: "bytes in each period, or -1 for no limit", Default: "-1"},
 	{Flag: "dispatch-rate-period", Key: "ratePeriodInSecond", Unit: Seconds, Usage: "the period", Default: "1"},
 	{Flag: "relative-to-publish-rate", Key: "relativeToPublishRate", Unit: On, Usage: "allow this on top of the rate at which the topic takes messages"},
+}
+
+// limitSpec completes the declaration of a count whose default a dynamic setting of the same name changes.
+func limitSpec(field func(*Policies) **int, defaultValue int, s Spec) Spec {
+	s.field, s.defaultValue = bind(field, countCodec), defaultValue
+	s.settings = settings{s.Name: countSetting}
+	return s
 }
 
 // oneValue is the parameter of a policy whose body is a single value.
