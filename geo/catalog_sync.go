@@ -55,7 +55,8 @@ func startCatalogSync(l *Links) *catalogSync {
 	cs := &catalogSync{links: l, group: tasks.NewGroup(), inbox: make(chan catalogMessage, inboxMessages)}
 	_, cs.pushed = l.catalog.Changes(math.MaxUint64)
 	l.Handle(catalogService, cs.enqueue)
-	cs.election = newSenderElection(l, cs.sendHello)
+	cs.election = &senderElection{links: l, onElected: cs.sendHello, claimed: map[string]time.Time{}}
+	l.Handle(electionService, cs.election.receiveClaim)
 	cs.group.Go(cs.run)
 	cs.group.Every(claimInterval, cs.election.runRound)
 	return cs
@@ -74,14 +75,13 @@ func (cs *catalogSync) enqueue(from Address, payload []byte) {
 }
 
 func (cs *catalogSync) run(ctx context.Context) {
-	check := time.NewTicker(checksumInterval)
-	defer check.Stop()
+	check := time.Tick(checksumInterval)
 	warnings := rate.Sometimes{Interval: warnInterval}
 	for {
 		select {
 		case <-ctx.Done():
 			return
-		case <-check.C:
+		case <-check:
 			cs.broadcast(msgChecksum, checksum(cs.links.catalog.Digest()))
 		case in := <-cs.inbox:
 			cs.waiting.Add(-int64(len(in.payload)))
@@ -175,12 +175,6 @@ type senderElection struct {
 	elected map[string]*session  // by region: the session for which onElected was called
 }
 
-func newSenderElection(l *Links, onElected func(*session)) *senderElection {
-	s := &senderElection{links: l, onElected: onElected, claimed: map[string]time.Time{}}
-	l.Handle(electionService, s.receiveClaim)
-	return s
-}
-
 // receiveClaim takes a claim, which is the names of regions with a space between them.
 func (s *senderElection) receiveClaim(from Address, claim []byte) {
 	if from.Region != s.links.self.Region {
@@ -197,17 +191,9 @@ func (s *senderElection) receiveClaim(from Address, claim []byte) {
 
 // runRound sends this node's claim, and calls onElected for each session that has newly fallen to it.
 func (s *senderElection) runRound(context.Context) {
-	l, first := s.links, true
-	var laterNodes, linked []string
-	if l.mesh != nil {
-		for _, node := range liveBrokers(l.mesh) {
-			first = first && node >= l.self.Node
-			if node > l.self.Node {
-				laterNodes = append(laterNodes, node)
-			}
-		}
-	}
-
+	l, brokers := s.links, s.links.liveBrokers()
+	first := !slices.ContainsFunc(brokers, func(node string) bool { return node < l.self.Node })
+	var linked []string
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	elected := map[string]*session{}
@@ -226,8 +212,8 @@ func (s *senderElection) runRound(context.Context) {
 		}
 	}
 	s.elected = elected
-	if len(linked) > 0 {
-		for _, node := range laterNodes {
+	for _, node := range brokers {
+		if node > l.self.Node && len(linked) > 0 {
 			l.Send(Address{l.self.Region, node}, electionService, []byte(strings.Join(linked, " ")))
 		}
 	}

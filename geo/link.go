@@ -32,11 +32,7 @@ const (
 	warnInterval = time.Minute
 )
 
-type dialer func(ctx context.Context, address string) (net.Conn, error)
-
-func dialTCP(ctx context.Context, address string) (net.Conn, error) {
-	return new(net.Dialer).DialContext(ctx, "tcp", address)
-}
+var errAttemptTimeout = fmt.Errorf("no answer came within %v", attemptTimeout)
 
 // refusedError is an answer from something that must not be sent data. Unlike silence, it needs an operator.
 type refusedError struct{ error }
@@ -46,13 +42,16 @@ type link struct {
 	owner       *Links
 	region      string
 	addresses   []geoaddr.Address
-	dial        dialer
 	onUp        func()
 	group       *tasks.Group
 	dialNow     chan struct{}
 	sender      sender // the goroutine that runs the link lends it to each session
-	lease       leaseLinks
 	isLeaseLink bool
+
+	// leaseLinks are further connections to the region, each to one of its servers, which carry only LeaseService. So a vote
+	// waits neither behind messages in a socket's buffer, nor for the link to give up on a server that has stalled.
+	leaseLinks     []*link
+	openLeaseLinks sync.Once // at the first datagram
 
 	session      atomic.Pointer[session] // nil while down
 	problem      atomic.Pointer[string]
@@ -60,9 +59,9 @@ type link struct {
 	addressIndex int // counts through the addresses across sessions, so that one which has just failed comes last
 }
 
-func newLink(owner *Links, region string, addresses []geoaddr.Address, dial dialer, onUp func()) *link {
+func newLink(owner *Links, region string, addresses []geoaddr.Address, onUp func()) *link {
 	lnk := &link{
-		owner: owner, region: region, addresses: addresses, dial: dial, onUp: onUp,
+		owner: owner, region: region, addresses: addresses, onUp: onUp,
 		group: tasks.NewGroup(), dialNow: make(chan struct{}, 1), warnings: rate.Sometimes{Interval: warnInterval},
 		addressIndex: rand.IntN(len(addresses) + 1), // spreads a region's nodes over the other's
 	}
@@ -72,6 +71,13 @@ func newLink(owner *Links, region string, addresses []geoaddr.Address, dial dial
 		lnk.setProblem(errors.New("it has no geo address"))
 	}
 	return lnk
+}
+
+func (lnk *link) dial(ctx context.Context, address geoaddr.Address) (net.Conn, error) {
+	if l := lnk.owner; lnk.region == l.self.Region && l.server != nil {
+		return l.server.InProcessConn()
+	}
+	return new(net.Dialer).DialContext(ctx, "tcp", address.HostPort())
 }
 
 // resumeWithin is how long a link may be down, and still go on with what it was sending. After that it is warned of.
@@ -142,7 +148,6 @@ func (lnk *link) connect(ctx context.Context, current *session) *session {
 
 	outcomes := make(chan attemptOutcome)
 	next := time.NewTimer(0)
-	defer next.Stop()
 	retry := tasks.Backoff{Min: minRetryDelay, Max: maxRetryDelay}
 	if current != nil {
 		next.Reset(attemptInterval)
@@ -190,7 +195,7 @@ func (lnk *link) reportFailure(err error) (retrySoon bool) {
 		lnk.warn("refused a link", err)
 		return false
 	}
-	return !errors.Is(err, context.DeadlineExceeded)
+	return !errors.Is(err, errAttemptTimeout)
 }
 
 type attemptOutcome struct {
@@ -205,7 +210,7 @@ func (lnk *link) attempt(ctx context.Context, address geoaddr.Address, outcomes 
 	if err != nil {
 		err = cmp.Or(limited.Err(), err)
 		if errors.Is(err, context.DeadlineExceeded) || errors.Is(err, os.ErrDeadlineExceeded) {
-			err = timeoutError{err}
+			err = errAttemptTimeout
 		} else if dial, ok := errors.AsType[*net.OpError](err); ok && dial.Op == "dial" {
 			err = dial.Err // the rest repeats the address
 		}
@@ -215,12 +220,6 @@ func (lnk *link) attempt(ctx context.Context, address geoaddr.Address, outcomes 
 		s.close()
 	}
 }
-
-// timeoutError is a timeout in an operator's words.
-type timeoutError struct{ cause error }
-
-func (timeoutError) Error() string   { return fmt.Sprint("no answer came within ", attemptTimeout) }
-func (u timeoutError) Unwrap() error { return u.cause }
 
 // dialIfDown starts an attempt now if the link is down: the region has just reached us, and will want answers.
 func (lnk *link) dialIfDown() {
@@ -255,28 +254,21 @@ const LeaseService = "lease"
 
 const maxLeaseLinks = 3
 
-// leaseLinks are further connections to a region, each to one of its servers, which carry only LeaseService. So a vote
-// waits neither behind messages in a socket's buffer, nor for the link to give up on a server that has stalled.
-type leaseLinks struct {
-	open  sync.Once // at the first datagram
-	links []*link
-}
-
 // leaseSession returns the best way to a node, or nil: straight to it, or else by the server that was heard last.
 func (lnk *link) leaseSession(node string) *session {
 	if lnk.region == lnk.owner.self.Region {
 		return lnk.session.Load()
 	}
-	lnk.lease.open.Do(func() {
+	lnk.openLeaseLinks.Do(func() {
 		for i := range min(len(lnk.addresses), maxLeaseLinks) {
-			side := newLink(lnk.owner, lnk.region, lnk.addresses[i:i+1], lnk.dial, func() {})
+			side := newLink(lnk.owner, lnk.region, lnk.addresses[i:i+1], func() {})
 			side.isLeaseLink = true
-			lnk.lease.links = append(lnk.lease.links, side)
+			lnk.leaseLinks = append(lnk.leaseLinks, side)
 			lnk.group.Go(side.runLeaseLink)
 		}
 	})
 	var best *session
-	for _, side := range lnk.lease.links {
+	for _, side := range lnk.leaseLinks {
 		switch s := side.session.Load(); {
 		case s == nil:
 		case s.contact().node == node && s.silence() < 2*pingInterval:

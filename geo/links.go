@@ -136,7 +136,7 @@ func Start(ctx context.Context, o Options) (*Links, error) {
 	if l.mesh != nil {
 		l.group.Every(storeInterval, l.checkStore)
 		if l.server != nil {
-			l.routes = startRoutes(l.self, l.mesh, l.server)
+			l.routes = startRoutes(l)
 		}
 	}
 	l.group.Go(l.measureStalls)
@@ -164,7 +164,7 @@ func Start(ctx context.Context, o Options) (*Links, error) {
 // linkOwnRegion reaches this region's nodes as any other's, through its own NATS.
 func (l *Links) linkOwnRegion(ctx context.Context, external []geoaddr.Address) error {
 	if l.server == nil {
-		l.add(newLink(l, l.self.Region, external, dialTCP, func() {}))
+		l.add(newLink(l, l.self.Region, external, func() {}))
 		return nil
 	}
 	address, err := geoaddr.Parse(l.ListenAddress())
@@ -174,7 +174,7 @@ func (l *Links) linkOwnRegion(ctx context.Context, external []geoaddr.Address) e
 	ctx, cancel := context.WithTimeout(ctx, attemptTimeout)
 	defer cancel()
 	up := make(chan struct{})
-	l.add(newLink(l, l.self.Region, []geoaddr.Address{address}, l.server.dial, sync.OnceFunc(func() { close(up) })))
+	l.add(newLink(l, l.self.Region, []geoaddr.Address{address}, sync.OnceFunc(func() { close(up) })))
 	if !tasks.Await(ctx, up) {
 		return ctx.Err()
 	}
@@ -198,7 +198,7 @@ func (l *Links) reconcileLinks() {
 	}
 	for region, addresses := range wanted {
 		if l.link(region) == nil {
-			l.add(newLink(l, region, addresses, dialTCP, func() { l.notifyUp(region) }))
+			l.add(newLink(l, region, addresses, func() { l.notifyUp(region) }))
 		}
 	}
 }
@@ -268,7 +268,6 @@ func (l *Links) Close() {
 // now is the clock of pings and packets.
 func (l *Links) now() time.Duration { return time.Since(l.started) }
 
-// Self returns this node's address.
 func (l *Links) Self() Address { return l.self }
 
 // ListenAddress returns the host:port of the embedded server, until Close. It is empty if there is none.
@@ -353,8 +352,7 @@ func (l *Links) OnUp(up func(region string)) (stop func()) {
 }
 
 // Status describes the links to the other regions, in order of name.
-func (l *Links) Status() []LinkStatus {
-	var all []LinkStatus
+func (l *Links) Status() (all []LinkStatus) {
 	for _, lnk := range l.remoteLinks() {
 		all = append(all, lnk.status())
 	}

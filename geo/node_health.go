@@ -26,8 +26,11 @@ type membership interface {
 	Dial(ctx context.Context, node, service string) (net.Conn, error)
 }
 
-func liveBrokers(mesh membership) (names []string) {
-	for _, node := range mesh.RegisteredNodes() {
+func (l *Links) liveBrokers() (names []string) {
+	if l.mesh == nil {
+		return nil
+	}
+	for _, node := range l.mesh.RegisteredNodes() {
 		if node.Alive && node.Broker {
 			names = append(names, node.Name)
 		}

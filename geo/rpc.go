@@ -80,35 +80,28 @@ func Call[A any](ctx context.Context, l *Links, to Address, subject string, requ
 	if err != nil {
 		return answer, err
 	}
-	reply, err := l.rpc.call(ctx, to, rpcMessage{ID: rand.Uint64(), Subject: subject, Body: body})
-	switch {
-	case err != nil:
-		return answer, err
-	case reply.Error != "":
-		return answer, reply.Code.Errorf("%s", reply.Error)
-	}
-	err = json.Unmarshal(reply.Body, &answer)
-	return answer, err
-}
-
-func (c *rpcEndpoint) call(ctx context.Context, to Address, request rpcMessage) (rpcMessage, error) {
 	ctx, cancel := context.WithTimeout(ctx, rpcTimeout)
 	defer cancel()
-	key, replied := rpcKey{to.Region, request.ID}, make(chan rpcMessage, 1)
-	c.pending.Store(key, replied)
-	defer c.pending.Delete(key)
+	message := rpcMessage{ID: rand.Uint64(), Subject: subject, Body: body}
+	key, replied := rpcKey{to.Region, message.ID}, make(chan rpcMessage, 1)
+	l.rpc.pending.Store(key, replied)
+	defer l.rpc.pending.Delete(key)
 	flow, pauses := new(Flow), tasks.Backoff{Min: minResendDelay, Max: maxResendDelay}
 	for {
 		// The link may be holding the request for a node that has died, so a small one is repeated anyway.
-		sent := (flow.Pending() == 0 || len(request.Body) < minPacketSize) && c.send(flow, to, rpcRequestService, request)
-		if !sent && !c.links.Up(to.Region) {
-			return rpcMessage{}, fmt.Errorf("%w from region %s: the link to it is down", ErrNoAnswer, to.Region)
+		sent := (flow.Pending() == 0 || len(body) < minPacketSize) && l.rpc.send(flow, to, rpcRequestService, message)
+		if !sent && !l.Up(to.Region) {
+			return answer, fmt.Errorf("%w from region %s: the link to it is down", ErrNoAnswer, to.Region)
 		}
 		select {
 		case reply := <-replied:
-			return reply, nil
+			if reply.Error != "" {
+				return answer, reply.Code.Errorf("%s", reply.Error)
+			}
+			err = json.Unmarshal(reply.Body, &answer)
+			return answer, err
 		case <-ctx.Done():
-			return rpcMessage{}, fmt.Errorf("%w from region %s in time", ErrNoAnswer, to.Region)
+			return answer, fmt.Errorf("%w from region %s in time", ErrNoAnswer, to.Region)
 		case <-time.After(pauses.Next()):
 		}
 	}

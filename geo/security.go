@@ -46,7 +46,6 @@ func (g authenticator) Check(client server.ClientAuthentication) bool {
 	return true
 }
 
-// inCatalog reports whether a region is in the catalog.
 func (l *Links) inCatalog(region string) bool {
 	if region == l.self.Region || l.link(region) != nil {
 		return true

@@ -76,7 +76,7 @@ type fixedDialer struct{ socket net.Conn }
 func (d fixedDialer) Dial(string, string) (net.Conn, error) { return d.socket, nil }
 
 func openSession(ctx context.Context, lnk *link, address geoaddr.Address) (*session, error) {
-	socket, err := lnk.dial(ctx, address.HostPort())
+	socket, err := lnk.dial(ctx, address)
 	if err != nil {
 		return nil, err
 	}
@@ -219,15 +219,14 @@ func (s *session) run(ctx context.Context) error {
 	defer cancel()
 	writer.Go(func() { s.fail(s.write(ctx)) })
 
-	check := time.NewTicker(pingInterval)
-	defer check.Stop()
+	check := time.Tick(pingInterval)
 	for {
 		if now := s.version(); now != s.announcedVersion {
 			s.announcedVersion = now
 			s.link.onUp()
 		}
 		select {
-		case <-check.C:
+		case <-check:
 			if s.silence() > silenceLimit {
 				return fmt.Errorf("nothing was heard from it for %v", silenceLimit)
 			}
@@ -258,9 +257,7 @@ func (s *session) adopt() {
 // write drives the link's sender, and sends pings.
 func (s *session) write(ctx context.Context) error {
 	sender := &s.link.sender
-	pings, pauseOver := time.NewTicker(pingInterval), time.NewTimer(0)
-	defer pings.Stop()
-	defer pauseOver.Stop()
+	pings, pauseOver := time.Tick(pingInterval), time.NewTimer(0)
 	s.refresh()
 	for ponged := false; ; {
 		for len(s.acks) > 0 {
@@ -292,7 +289,7 @@ func (s *session) write(ctx context.Context) error {
 		select {
 		case <-ctx.Done():
 			return ctx.Err()
-		case <-pings.C:
+		case <-pings:
 			s.refresh()
 			if err := s.sendPings(); err != nil {
 				return err
@@ -315,9 +312,7 @@ func (s *session) refresh() {
 	}
 	sender.inChunks = !s.usesPackets()
 	if limit := l.options.MaxBandwidth; limit > 0 && region != l.self.Region {
-		if l.mesh != nil {
-			limit /= int64(max(len(liveBrokers(l.mesh)), 1))
-		}
+		limit /= int64(max(len(l.liveBrokers()), 1))
 		sender.window.limit = float64(limit)
 		l.metrics.limit.WithLabelValues(region).Set(float64(limit))
 	}

@@ -265,18 +265,16 @@ func (s *Set) Partial() iter.Seq2[int64, []uint64] { return maps.All(s.partial) 
 func (s *Set) AckRange(from, to int64) {
 	switch {
 	case from >= to:
-		return
 	case from <= s.floor:
 		s.AckBelow(to)
-		return
 	case to-from > 16:
 		s.above.AddRange(uint64(from), uint64(to))
 		maps.DeleteFunc(s.partial, func(index int64, _ []uint64) bool { return from <= index && index < to })
-		return
-	}
-	for ; from < to; from++ {
-		s.above.Add(uint64(from))
-		delete(s.partial, from)
+	default:
+		for ; from < to; from++ {
+			s.above.Add(uint64(from))
+			delete(s.partial, from)
+		}
 	}
 }
 

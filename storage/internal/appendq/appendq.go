@@ -88,7 +88,6 @@ type ledger struct {
 	broken error
 }
 
-// Push adds an append.
 func (q *Queue[T]) Push(a Append[T]) { q.appends.Push(a) }
 
 // Progress says how many entries the open ledger's writer has confirmed, and why it will confirm no more, if that is so.

@@ -30,7 +30,6 @@ import (
 )
 
 const (
-	// KeySize is the size of every key.
 	KeySize = 34
 	// MinValueSize is the size from which Badger is told to put a value in the value log, where every one must be.
 	MinValueSize = 39
@@ -87,11 +86,14 @@ func Open(dir string, readOnly bool, logger *slog.Logger) (*DB, error) {
 		WithChecksumVerificationMode(options.OnBlockRead)
 	var finished []string
 	if readOnly {
-		finished, _ = filesWithSuffix(dir, valueLogSuffix) // it only costs the advice
+		valueLogs, err := repairLogHeaders(dir, valueLogSuffix)
+		if err != nil {
+			return nil, err
+		}
 		// An instance whose Close timed out may unmap them at any moment, and releasing what then
 		// takes their place would erase it. Its mappings cannot be told from the new ones.
-		if len(findMappings(finished...)) > 0 {
-			finished = nil
+		if len(findMappings(valueLogs...)) == 0 {
+			finished = valueLogs
 		}
 	}
 	err := recoverPanics(func() (err error) {

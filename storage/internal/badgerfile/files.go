@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"hash/crc32"
 	"io"
+	"math"
 	"os"
 	"path/filepath"
 	"strings"
@@ -32,6 +33,7 @@ const (
 	valueLogSuffix = ".vlog"
 	walSuffix      = ".mem"
 	tableSuffix    = ".sst"
+	draftSuffix    = ".tmp"
 
 	// Both kinds of log start with an encryption key's id, which is zero here, and an unused nonce.
 	LogHeaderSize = 20
@@ -46,14 +48,10 @@ func ValueLogPath(dir string, number int) string {
 // WALPath returns the path of the first write-ahead log, which is the only one while the memtable has room.
 func WALPath(dir string) string { return filepath.Join(dir, "00001"+walSuffix) }
 
-// IsValueLog reports whether a file's name is that of a value log.
 func IsValueLog(name string) bool { return strings.HasSuffix(name, valueLogSuffix) }
 
 // Files returns the paths of all of an instance's files.
 func Files(dir string) ([]string, error) { return filesWithSuffix(dir, "") }
-
-// ValueLogs returns the paths of an instance's value logs, in order.
-func ValueLogs(dir string) ([]string, error) { return filesWithSuffix(dir, valueLogSuffix) }
 
 func filesWithSuffix(dir, suffix string) ([]string, error) {
 	entries, err := os.ReadDir(dir)
@@ -109,12 +107,6 @@ func cutField(data []byte) (field, rest []byte) {
 	}
 	start := end - int(binary.BigEndian.Uint32(data[end:]))
 	return data[start:end], data[:start]
-}
-
-// RepairValueLogHeaders resets the key id of each value log, and removes those too short to hold a record.
-func RepairValueLogHeaders(dir string) error {
-	_, err := repairLogHeaders(dir, valueLogSuffix)
-	return err
 }
 
 // repairLogHeaders resets the key id in each log's header, damage to which would make the instance unreadable. It removes logs
@@ -210,13 +202,19 @@ func scanLog(path string, from int64, visit func(key, value []byte, offset, leng
 	})
 }
 
-// EachRecord visits the values of a log's records, sound or not.
-func EachRecord(path string, visit func(value []byte, sound bool) error) (err error) {
-	// What cannot be read has nothing to salvage.
-	_, _ = walkLog(path, LogHeaderSize, func(_, value []byte, _, _ int64, sound bool) bool {
-		err = visit(value, sound)
-		return err == nil
-	})
+// EachRecord visits the values in an instance's value logs, sound or not. A folder that is missing has none.
+func EachRecord(dir string, visit func(value []byte, sound bool) error) error {
+	paths, err := filesWithSuffix(dir, valueLogSuffix)
+	if errors.Is(err, os.ErrNotExist) {
+		return nil
+	}
+	for i := 0; i < len(paths) && err == nil; i++ {
+		// What cannot be read has nothing to salvage.
+		_, _ = walkLog(paths[i], LogHeaderSize, func(_, value []byte, _, _ int64, sound bool) bool {
+			err = visit(value, sound)
+			return err == nil
+		})
+	}
 	return err
 }
 
@@ -230,10 +228,7 @@ func walkLog(path string, from int64, visit func(key, value []byte, offset, leng
 		return from, err
 	}
 	defer func() { _ = file.Close() }()
-	if _, err := file.Seek(from, io.SeekStart); err != nil {
-		return from, err
-	}
-	reader := bufio.NewReaderSize(file, 256<<10)
+	reader := bufio.NewReaderSize(io.NewSectionReader(file, from, math.MaxInt64), 256<<10)
 	var buffer bytes.Buffer // grows with what is there, not with what a header claims
 	for end = from; ; end += int64(buffer.Len()) {
 		header, err := reader.Peek(maxRecordHeader)

@@ -11,6 +11,8 @@ import (
 	"path/filepath"
 
 	"github.com/dgraph-io/badger/v4"
+
+	"github.com/geminga-mq/geminga/internal/stored"
 )
 
 // decoyValueLog is above the number of any real value log.
@@ -27,8 +29,6 @@ type Recovery struct {
 	RaiseSynced func(logged int64) error
 	// MakeRoom fails unless so many bytes can be written.
 	MakeRoom func(bytes int64) error
-	// WriteFile replaces a file atomically, and syncs its contents.
-	WriteFile func(path string, data io.Reader) error
 }
 
 // Run returns the bytes of records that are known to have been synced, and the size of the value logs.
@@ -100,7 +100,7 @@ func (r Recovery) replayWAL() (int64, error) {
 	if err := removeAll(append(stale, decoys...)...); err != nil {
 		return synced, err
 	}
-	if err := r.WriteFile(decoys[0], bytes.NewReader(make([]byte, LogHeaderSize))); err != nil {
+	if err := stored.ReplaceFile(decoys[0], draftSuffix, bytes.NewReader(make([]byte, LogHeaderSize))); err != nil {
 		return synced, err
 	}
 	db, err := Open(r.Dir, false, r.Logger)
@@ -156,7 +156,7 @@ func (r Recovery) rebuildWAL() (int64, error) {
 	if err := r.MakeRoom(int64(len(data))); err != nil {
 		return 0, err
 	}
-	return max(r.Synced, logged), r.WriteFile(WALPath(r.Dir), bytes.NewReader(data))
+	return max(r.Synced, logged), stored.ReplaceFile(WALPath(r.Dir), draftSuffix, bytes.NewReader(data))
 }
 
 func readIndex(path string) (index []pointer, err error) {

@@ -27,10 +27,6 @@ func FuzzCall(f *testing.F) {
 	f.Fuzz(func(t *testing.T, data []byte) {
 		fuzztest.RoundTrip(t, data, whole(readQuery), encodeQuery)
 		fuzztest.RoundTrip(t, data, whole(readContents), encodeContents)
-		fuzztest.RoundTrip(t, data, whole(func(f *stored.Fields) volume.Batch {
-			b := readBatchHeader(f)
-			b.Entries = readEntries(f)
-			return b
-		}), encodeBatch)
+		fuzztest.RoundTrip(t, data, whole(readBatch), encodeBatch)
 	})
 }

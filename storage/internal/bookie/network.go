@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/geminga-mq/geminga/internal/stored"
@@ -48,23 +49,13 @@ func Connect(transport Transport, self ID, local *Bookie) *Network {
 	if local == nil {
 		return n
 	}
-	n.serve(addMethod, serveBatch(local.Add))
-	n.serve(restoreMethod, serveBatch(local.Restore))
-	n.serve(writableMethod, func(_ *stored.Fields, reply replyFunc) { reply(local.env.Disk.Writable()) })
-	n.serve(inspectMethod, func(request *stored.Fields, reply replyFunc) {
-		ledger, fence := request.Int(), request.Bool()
-		if request.Err() != nil {
-			reply(request.Err())
-			return
-		}
-		local.Inspect(ledger, fence, func(h volume.Contents, err error) { reply(err, appendContents(nil, h)) })
+	serve(n, addMethod, readBatch, func(batch volume.Batch, reply replyFunc) { local.Add(batch, func(err error) { reply(err) }) })
+	serve(n, restoreMethod, readBatch, func(batch volume.Batch, reply replyFunc) { local.Restore(batch, func(err error) { reply(err) }) })
+	serve(n, writableMethod, (*stored.Fields).Rest, func(_ []byte, reply replyFunc) { reply(local.env.Disk.Writable()) })
+	serve(n, inspectMethod, readInspection, func(q Query, reply replyFunc) {
+		local.Inspect(q.Ledger, q.Fence, func(h volume.Contents, err error) { reply(err, appendContents(nil, h)) })
 	})
-	n.serve(readMethod, func(request *stored.Fields, reply replyFunc) {
-		q := readQuery(request)
-		if request.Err() != nil {
-			reply(request.Err())
-			return
-		}
+	serve(n, readMethod, readQuery, func(q Query, reply replyFunc) {
 		local.Read(q, func(entries [][]byte, err error) { reply(err, withEntries(nil, entries)...) })
 	})
 	return n
@@ -119,44 +110,38 @@ func (n *Network) sendBatch(id ID, method string, batch volume.Batch, done func(
 	n.call(id, method, request, func(_ *stored.Fields, err error) { done(err) })
 }
 
-func serveBatch(store func(volume.Batch, func(error))) func(*stored.Fields, replyFunc) {
-	return func(request *stored.Fields, reply replyFunc) {
-		batch := readBatchHeader(request)
-		batch.Entries = readEntries(request)
-		if request.Err() != nil {
-			reply(request.Err())
-			return
-		}
-		store(batch, func(err error) { reply(err) })
-	}
-}
-
 // A reply starts with a status: 0 for success, or else a place in this list,
 // followed by the error's text. Other errors travel as the call's own.
 var statuses = []error{nil, ErrFenced, volume.ErrAbsent, volume.ErrDamaged, volume.ErrFull, volume.ErrFailed}
 
 type replyFunc = func(err error, parts ...[]byte)
 
-func (n *Network) serve(method string, handle func(request *stored.Fields, reply replyFunc)) {
-	n.transport.Handle(method, func(request []byte, reply replyFunc) {
-		fields := stored.Read(request)
-		if asked := fields.Bytes(); string(asked) != string(n.self) {
+func serve[Request any](n *Network, method string, read func(*stored.Fields) Request, handle func(Request, replyFunc)) {
+	n.transport.Handle(method, func(data []byte, reply replyFunc) {
+		fields := stored.Read(data)
+		asked, request := fields.Bytes(), read(&fields)
+		switch {
+		case string(asked) != string(n.self):
 			reply(fmt.Errorf("bookie %s is gone: its disk was replaced", asked))
-			return
+		case fields.Err() != nil:
+			reply(fields.Err())
+		default:
+			handle(request, withStatus(reply))
 		}
-		handle(&fields, func(err error, parts ...[]byte) {
-			for status, kind := range statuses {
-				if errors.Is(err, kind) {
-					if err != nil {
-						parts = [][]byte{[]byte(err.Error())}
-					}
-					reply(nil, append([][]byte{{byte(status)}}, parts...)...)
-					return
-				}
-			}
-			reply(err)
-		})
 	})
+}
+
+func withStatus(reply replyFunc) replyFunc {
+	return func(err error, parts ...[]byte) {
+		switch status := slices.IndexFunc(statuses, func(kind error) bool { return errors.Is(err, kind) }); {
+		case status < 0:
+			reply(err)
+		case err != nil:
+			reply(nil, []byte{byte(status)}, []byte(err.Error()))
+		default:
+			reply(nil, append([][]byte{{0}}, parts...)...)
+		}
+	}
 }
 
 func (n *Network) call(id ID, method string, request [][]byte, done func(reply *stored.Fields, err error)) {
@@ -190,9 +175,11 @@ func appendBatchHeader(dst []byte, b volume.Batch) []byte {
 	return stored.AppendBool(stored.AppendInts(dst, b.Ledger, b.First, b.Confirmed.Entries, b.Confirmed.Bytes), b.Urgent)
 }
 
-func readBatchHeader(f *stored.Fields) volume.Batch {
-	return volume.Batch{Ledger: f.Int(), First: f.Int(), Confirmed: readPoint(f), Urgent: f.Bool()}
+func readBatch(f *stored.Fields) volume.Batch {
+	return volume.Batch{Ledger: f.Int(), First: f.Int(), Confirmed: readPoint(f), Urgent: f.Bool(), Entries: readEntries(f)}
 }
+
+func readInspection(f *stored.Fields) Query { return Query{Ledger: f.Int(), Fence: f.Bool()} }
 
 func readPoint(f *stored.Fields) volume.Point { return volume.Point{Entries: f.Int(), Bytes: f.Int()} }
 

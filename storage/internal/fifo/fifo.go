@@ -11,10 +11,8 @@ type Queue[T any] struct {
 // Items returns what is queued, oldest first. It is valid until the next change.
 func (q *Queue[T]) Items() []T { return q.buffer[q.head:] }
 
-// Len returns the number of items.
 func (q *Queue[T]) Len() int { return len(q.buffer) - q.head }
 
-// Push adds an item.
 func (q *Queue[T]) Push(item T) {
 	if len(q.buffer) == cap(q.buffer) {
 		kept := q.Items()

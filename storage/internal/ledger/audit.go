@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -163,7 +162,6 @@ type CopyStatus struct {
 	Complete bool
 }
 
-// CopyStatus asks the members of a ledger what they hold.
 func (c *Client) CopyStatus(ctx context.Context, l Ledger) CopyStatus {
 	answers := c.inspectMembers(ctx, l)
 	status := CopyStatus{Size: Point{Entries: l.Entries, Bytes: l.Bytes}, Complete: len(answers) == len(l.Members)}
@@ -228,18 +226,17 @@ func (c *Client) Shortfall(ctx context.Context) Shortfall {
 	for l := range c.known.all {
 		request.Revision = max(request.Revision, l.Revision)
 	}
-	var mu sync.Mutex
-	tasks.Each(slices.Collect(maps.Keys(up)), len(up), func(id bookie.ID) {
-		var answer auditResponse
-		err := c.call(ctx, id.Node(), shortfallMethod, auditFormat, request, &answer)
-		mu.Lock()
-		defer mu.Unlock()
-		if err != nil {
-			s.Silent = append(s.Silent, id.Node())
-		} else if len(answer.Ledgers) > 0 {
-			s.Incomplete[id.Node()] = len(answer.Ledgers)
-		}
+	answers, failures := tasks.Gather(up, len(up), func(id bookie.ID) (answer auditResponse, err error) {
+		err = c.call(ctx, id.Node(), shortfallMethod, auditFormat, request, &answer)
+		return answer, err
 	})
+	for _, id := range up {
+		if failures[id] != nil {
+			s.Silent = append(s.Silent, id.Node())
+		} else if lacking := len(answers[id].Ledgers); lacking > 0 {
+			s.Incomplete[id.Node()] = lacking
+		}
+	}
 	slices.Sort(s.Silent)
 	return s
 }
@@ -248,30 +245,25 @@ func (c *Client) Shortfall(ctx context.Context) Shortfall {
 // Otherwise one that has just been made a member would say that it lacks nothing.
 type shortfallQuery struct{ Revision int64 }
 
-// up returns the bookies that are registered and not down.
-func (bw *BookieWatcher) up() map[bookie.ID]bool {
-	up := map[bookie.ID]bool{}
+func (bw *BookieWatcher) up() (up []bookie.ID) {
 	for _, b := range bw.snapshot().bookies {
 		if !b.down {
-			up[b.ID] = true
+			up = append(up, b.ID)
 		}
 	}
 	return up
 }
 
-func (c *Client) degraded(up map[bookie.ID]bool) int {
+func (c *Client) degraded(up []bookie.ID) int {
 	return c.known.count(func(l Ledger) bool {
-		return slices.ContainsFunc(l.Members, func(member bookie.ID) bool { return !up[member] })
+		return slices.ContainsFunc(l.Members, func(member bookie.ID) bool { return !slices.Contains(up, member) })
 	})
 }
 
 // incomplete returns the ledgers that this bookie has yet to fill.
 func (l *Local) incomplete(ctx context.Context, c *Client) []int64 {
 	due := map[int64]int64{}
-	for _, record := range slices.Collect(c.known.all) {
-		if !slices.Contains(record.Members, l.ID) {
-			continue
-		}
+	for _, record := range c.known.where(l.isMember) {
 		if final, short := l.lacks(record); short {
 			due[record.ID] = final
 		}
@@ -279,7 +271,7 @@ func (l *Local) incomplete(ctx context.Context, c *Client) []int64 {
 	if len(due) > 0 && tasks.Sleep(ctx, catchUpTime) {
 		maps.DeleteFunc(due, func(id, final int64) bool {
 			_, known := c.known.get(id)
-			return !known || len(Lacking(final, l.disk.Contents(id).Ranges)) == 0
+			return !known || l.holdsFirst(id, final)
 		})
 	}
 	return slices.Collect(maps.Keys(due))
@@ -302,13 +294,13 @@ func (c *Client) RegisterMetrics(registerer prometheus.Registerer) {
 		return
 	}
 	byState := prometheus.NewDesc("geminga_ledgers", "The region's ledgers: OPEN, IN_RECOVERY or CLOSED.", []string{"state"}, nil)
-	registerer.MustRegister(prometheus.CollectorFunc(func(out chan<- prometheus.Metric) {
+	ledgers := prometheus.CollectorFunc(func(out chan<- prometheus.Metric) {
 		for _, state := range []State{Open, Recovering, Closed} {
 			count := c.known.count(func(l Ledger) bool { return l.State == state })
 			out <- prometheus.MustNewConstMetric(byState, prometheus.GaugeValue, float64(count), string(state))
 		}
-	}))
-	registerer.MustRegister(
+	})
+	registerer.MustRegister(ledgers,
 		prom.Gauge("geminga_ledgers_degraded", "The region's ledgers that have a member which is down, emptied or removed.",
 			func() int { return c.degraded(c.watcher.up()) }),
 		prom.Gauge("geminga_ledgers_under_replicated", "The region's ledgers that have fewer members than copies are wanted, or are closed and not whole on this node though it is a member.",
@@ -318,18 +310,13 @@ func (c *Client) RegisterMetrics(registerer prometheus.Registerer) {
 	)
 }
 
-func (c *Client) underReplicated() (count int) {
-	local, entries := c.watcher.local, map[int64]int64{}
-	for l := range c.known.all {
-		if c.hasTooFewMembers(l) {
-			count++
-		} else if local != nil && l.State == Closed && slices.Contains(l.Members, local.ID) {
-			entries[l.ID] = l.Entries
-		}
-	}
-	for id, due := range entries {
-		if _, short := local.lacks(Ledger{ID: id, State: Closed, Entries: due}); short {
-			count++
+func (c *Client) underReplicated() int {
+	count := c.known.count(c.hasTooFewMembers)
+	if local := c.watcher.local; local != nil {
+		for _, l := range c.known.where(local.isMember) {
+			if l.State == Closed && !c.hasTooFewMembers(l) && !local.holdsFirst(l.ID, l.Entries) {
+				count++
+			}
 		}
 	}
 	return count

@@ -89,9 +89,9 @@ func NewBookieWatcher(ctx context.Context, node *cluster.Node, network *bookie.N
 	}
 	bw.tasks.OnStop(stop)
 	bw.tasks.Every(pollInterval, func(context.Context) {
-		for _, c := range bw.snapshot().bookies {
-			if !c.down && !bw.isLocal(c.ID) {
-				network.Writable(c.ID, func(err error) { bw.recordWriteResult(c.ID, err) })
+		for _, id := range bw.up() {
+			if !bw.isLocal(id) {
+				network.Writable(id, func(err error) { bw.recordWriteResult(id, err) })
 			}
 		}
 	})
@@ -117,7 +117,6 @@ func (bw *BookieWatcher) reachable(id bookie.ID) bool {
 	return bw.node.Alive(id.Node()) && (err == nil || errors.Is(err, volume.ErrFull) || errors.Is(err, volume.ErrFailed))
 }
 
-// Close stops following the bookies.
 func (bw *BookieWatcher) Close() { bw.tasks.Stop() }
 
 func (bw *BookieWatcher) observe(record cluster.Record) {
@@ -170,13 +169,12 @@ func (bw *BookieWatcher) edit(ctx context.Context, node string, change func(*reg
 		for _, record := range records {
 			bw.observe(record)
 			if record.Key == own.Key {
-				err = registrationFormat.Unmarshal(record.Value, &l)
+				if err := registrationFormat.Unmarshal(record.Value, &l); err != nil {
+					return err
+				}
 			}
 		}
-		if err == nil {
-			err = change(&l)
-		}
-		if err != nil {
+		if err := change(&l); err != nil {
 			return err
 		}
 		own.Value = registrationFormat.Marshal(l)
@@ -213,11 +211,12 @@ func (bw *BookieWatcher) Drain(ctx context.Context, node string, on bool) error 
 	})
 }
 
-// Draining reports whether a node's bookie is being drained.
-func (bw *BookieWatcher) Draining(node string) bool {
+func (bw *BookieWatcher) Draining(node string) bool { return bw.registration(node).Draining }
+
+func (bw *BookieWatcher) registration(node string) registration {
 	bw.mu.Lock()
 	defer bw.mu.Unlock()
-	return bw.registrations[node].Draining
+	return bw.registrations[node]
 }
 
 // Remove deletes a bookie's registration, so that it is never named in a new ledger.
@@ -235,10 +234,8 @@ func (bw *BookieWatcher) Writable(p Placement) error {
 // stale reports whether a member of an open ledger has restarted, been replaced
 // or begun to drain since it was made. Repair can see to it only once it is closed.
 func (bw *BookieWatcher) stale(l Ledger) bool {
-	bw.mu.Lock()
-	defer bw.mu.Unlock()
 	return slices.ContainsFunc(l.Members, func(member bookie.ID) bool {
-		now := bw.registrations[member.Node()]
+		now := bw.registration(member.Node())
 		return now.ID != member || now.revision > l.Revision
 	})
 }

@@ -81,7 +81,6 @@ func NewClient(ctx context.Context, node *cluster.Node, network *bookie.Network,
 	return c, nil
 }
 
-// Close stops following the records.
 func (c *Client) Close() { c.stop() }
 
 // Foreign reports whether an id was made in another region.
@@ -125,6 +124,13 @@ func get(ctx context.Context, store Metadata, id int64) (Ledger, error) {
 		return Ledger{}, fmt.Errorf("ledger %d: %w", id, ErrDeleted)
 	}
 	return parse(record)
+}
+
+// saveMembers writes a record whose members have changed.
+func (c *Client) saveMembers(ctx context.Context, l Ledger) error {
+	l.Metadata = c.watcher.withPlacement(l)
+	_, err := c.node.Store().Commit(ctx, l.Save())
+	return err
 }
 
 // List reads every record, in order of id.
@@ -210,12 +216,9 @@ func (c *Client) readFrom(ctx context.Context, members []bookie.ID, query bookie
 	return nil, fmt.Errorf("no bookie could read entry %d of ledger %d: %w", query.First, query.Ledger, problem)
 }
 
-// call asks another node, and decodes its reply. A nil request is sent as no bytes.
+// call asks another node, and decodes its reply.
 func (c *Client) call(ctx context.Context, node, method string, format stored.Format, request, response any) error {
-	var parts [][]byte
-	if request != nil {
-		parts = [][]byte{format.Marshal(request)}
-	}
+	parts := [][]byte{format.Marshal(request)}
 	reply, err := tasks.AwaitCallback(ctx, func(done func([]byte, error)) { c.node.Send(node, method, parts, done) })
 	if err != nil {
 		return err
@@ -253,14 +256,14 @@ type recordCache struct {
 	byID map[int64]Ledger
 	// changed has those that the repairer has yet to look at. It is nil if there is no repairer.
 	changed map[int64]bool
-	// revision is that of the latest change that it has.
-	revision int64
+	// revision is that of the latest change that it has. It is set under the lock.
+	revision atomic.Int64
 }
 
 func (r *recordCache) apply(l Ledger, deleted bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.revision = max(r.revision, l.Revision)
+	r.revision.Store(max(r.revision.Load(), l.Revision))
 	if deleted {
 		delete(r.byID, l.ID)
 		delete(r.changed, l.ID)
@@ -292,6 +295,16 @@ func (r *recordCache) all(yield func(Ledger) bool) {
 	maps.Values(r.byID)(yield)
 }
 
+// where returns copies, so a loop over them may take its time.
+func (r *recordCache) where(wanted func(Ledger) bool) (ledgers []Ledger) {
+	for l := range r.all {
+		if wanted(l) {
+			ledgers = append(ledgers, l)
+		}
+	}
+	return ledgers
+}
+
 func (r *recordCache) count(counts func(Ledger) bool) (count int) {
 	for l := range r.all {
 		if counts(l) {
@@ -303,13 +316,15 @@ func (r *recordCache) count(counts func(Ledger) bool) (count int) {
 
 // takeChanged returns every ledger if asked to. Otherwise it returns those that have changed since the last call, and
 // if there are any, those to retry too.
-func (r *recordCache) takeChanged(every bool, retry map[int64]bool) (ledgers []Ledger) {
+func (r *recordCache) takeChanged(every bool, retry map[int64]error) (ledgers []Ledger) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if every {
 		ledgers = slices.AppendSeq(make([]Ledger, 0, len(r.byID)), maps.Values(r.byID))
 	} else if len(r.changed) > 0 {
-		maps.Copy(r.changed, retry)
+		for id := range retry {
+			r.changed[id] = true
+		}
 		for id := range r.changed {
 			if l, ok := r.byID[id]; ok {
 				ledgers = append(ledgers, l)
@@ -323,15 +338,10 @@ func (r *recordCache) takeChanged(every bool, retry map[int64]bool) (ledgers []L
 func (r *recordCache) awaitRevision(ctx context.Context, revision int64) error {
 	ctx, cancel := context.WithTimeout(ctx, followTimeout)
 	defer cancel()
-	for {
-		r.mu.Lock()
-		reached := r.revision >= revision
-		r.mu.Unlock()
-		if reached {
-			return nil
-		}
+	for r.revision.Load() < revision {
 		if !tasks.Sleep(ctx, followTimeout/100) {
 			return errors.New("its view of the ledgers is behind")
 		}
 	}
+	return nil
 }

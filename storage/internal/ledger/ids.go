@@ -51,7 +51,6 @@ func ClockNumber(t time.Time) int64 {
 	return min(max(int64(t.Sub(clockStart)/ClockTick), 0), maxClockNumber)
 }
 
-// NumberOf returns the number in a ledger's id.
 func NumberOf(id int64) int64 { return id >> tagBits }
 
 // FirstID returns the lowest id that has a number.

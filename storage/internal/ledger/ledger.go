@@ -1,9 +1,4 @@
-// Package ledger keeps append-only runs of entries on a fixed set of bookies.
-//
-// A ledger has one writer and the same W members for as long as it is open. An entry is confirmed once A
-// members have synced it and every earlier entry is confirmed. Whoever takes
-// over from a writer recovers the ledger: it stops the writer, finds an end that
-// covers everything the writer may have confirmed, and records that end for good.
+// Package ledger keeps append-only runs of entries on a fixed set of bookies. docs/architecture.md has the protocol.
 //
 // [Client] makes, recovers and reads ledgers, and a [Writer] appends to one. [BookieWatcher] chooses their members.
 // [Local] is this node's bookie, which repairs its own copies and drops those of deleted ledgers.

@@ -113,11 +113,15 @@ func (l *Local) Close() error {
 	return l.disk.Close()
 }
 
-// Writable returns why the disk takes no messages now, or nil.
-func (l *Local) Writable() error { return l.disk.Writable() }
-
 // Holds reports whether the disk has any entry of a ledger.
 func (l *Local) Holds(id int64) bool { return len(l.disk.Contents(id).Ranges) > 0 }
+
+// holdsFirst reports whether the disk has all of a ledger's first count entries.
+func (l *Local) holdsFirst(id, count int64) bool {
+	return len(Lacking(count, l.disk.Contents(id).Ranges)) == 0
+}
+
+func (l *Local) isMember(record Ledger) bool { return slices.Contains(record.Members, l.ID) }
 
 func (l *Local) isOpen(id int64, done func(bool, error)) {
 	if !l.tasks.Go(func(ctx context.Context) {
@@ -126,7 +130,7 @@ func (l *Local) isOpen(id int64, done func(bool, error)) {
 		if errors.Is(err, ErrDeleted) {
 			err = nil
 		}
-		done(record.State == Open && slices.Contains(record.Members, l.ID), err)
+		done(record.State == Open && l.isMember(record), err)
 	}) {
 		done(false, volume.ErrClosed)
 	}

@@ -180,9 +180,7 @@ func (c *Client) AbandonCopies(ctx context.Context, id int64) error {
 		}
 		l.Members = []bookie.ID{bookies[i].ID}
 	}
-	l.Metadata = c.watcher.withPlacement(l)
-	_, err = c.node.Store().Commit(ctx, l.Save())
-	return err
+	return c.saveMembers(ctx, l)
 }
 
 // Suspects returns the ledgers that may have entries with no sound copy. It makes one call to each bookie.
@@ -192,7 +190,7 @@ func (c *Client) Suspects(ctx context.Context) []int64 {
 	reported, _ := tasks.Map(bookies, func(b bookieStatus) (ids []int64, err error) {
 		var answer auditResponse
 		if !b.down {
-			err = c.call(ctx, b.ID.Node(), suspectsMethod, auditFormat, nil, &answer)
+			err = c.call(ctx, b.ID.Node(), suspectsMethod, auditFormat, auditRequest{}, &answer)
 		}
 		return answer.Ledgers, err
 	})
@@ -216,14 +214,9 @@ func (c *Client) Suspects(ctx context.Context) []int64 {
 func (l *Local) suspects(c *Client) (ids []int64) {
 	damaged, doubted := l.disk.Suspects()
 	slices.Sort(damaged)
-	var records []Ledger
-	for record := range c.known.all {
-		if _, listed := slices.BinarySearch(damaged, record.ID); (listed || record.ID <= doubted) && slices.Contains(record.Members, l.ID) {
-			records = append(records, record)
-		}
-	}
-	for _, record := range records {
-		if record.State != Closed || len(Lacking(record.Entries, l.disk.Contents(record.ID).Ranges)) > 0 {
+	for _, record := range c.known.where(l.isMember) {
+		_, listed := slices.BinarySearch(damaged, record.ID)
+		if (listed || record.ID <= doubted) && (record.State != Closed || !l.holdsFirst(record.ID, record.Entries)) {
 			ids = append(ids, record.ID)
 		}
 	}

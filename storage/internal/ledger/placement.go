@@ -70,9 +70,8 @@ func (bw *BookieWatcher) snapshot() bookieSnapshot {
 		} else if c.Draining {
 			c.problem = fmt.Errorf("node %s is being drained", node)
 		} else if bw.isLocal(c.ID) {
-			c.problem = bw.local.Writable()
-			if c.problem != nil {
-				c.problem = fmt.Errorf("node %s: %w", node, c.problem)
+			if err := bw.local.disk.Writable(); err != nil { // writeErrors has only the others'
+				c.problem = fmt.Errorf("node %s: %w", node, err)
 			}
 			s.bookies[0], *c = *c, s.bookies[0]
 		}
@@ -140,7 +139,7 @@ func spreadAcrossRacks(chosen, candidates []bookieStatus, count int) []bookieSta
 // replacement returns a member that a closed ledger should do without, and the
 // bookie to take its place. Every node with the same view gives the same answer.
 func (s bookieSnapshot) replacement(l Ledger) (departing, successor bookie.ID) {
-	var staying, candidates []bookieStatus
+	var staying []bookieStatus
 	for _, member := range l.Members {
 		i := slices.IndexFunc(s.bookies, func(c bookieStatus) bool { return c.ID == member })
 		if i >= 0 && !s.bookies[i].lost && !s.bookies[i].Draining {
@@ -152,10 +151,9 @@ func (s bookieSnapshot) replacement(l Ledger) (departing, successor bookie.ID) {
 	if departing == "" {
 		return "", ""
 	}
-	for _, c := range s.bookies {
-		if c.writable() && !slices.Contains(l.Members, c.ID) {
-			candidates = append(candidates, c)
-		}
+	candidates := slices.DeleteFunc(slices.Clone(s.bookies), func(c bookieStatus) bool { return !c.writable() || slices.Contains(l.Members, c.ID) })
+	if len(candidates) == 0 {
+		return "", ""
 	}
 	if l.Group != nil {
 		outside := func(c bookieStatus) bool { return !slices.Contains(l.Group.Nodes, c.ID.Node()) }
@@ -173,23 +171,17 @@ func (s bookieSnapshot) replacement(l Ledger) (departing, successor bookie.ID) {
 		return hash.Sum64()
 	}
 	slices.SortFunc(candidates, func(a, b bookieStatus) int { return cmp.Compare(rank(a), rank(b)) })
-	if chosen := spreadAcrossRacks(staying, candidates, len(staying)+1); len(chosen) > len(staying) {
-		return departing, chosen[len(staying)].ID
-	}
-	return "", ""
+	return departing, spreadAcrossRacks(staying, candidates, len(staying)+1)[len(staying)].ID
 }
 
 // withPlacement returns a ledger's metadata, with the policy that placed it if there is one.
 func (bw *BookieWatcher) withPlacement(l Ledger) map[string]string {
 	racks := map[string]string{}
-	bw.mu.Lock()
 	for _, member := range l.Members {
-		if rack := bw.registrations[member.Node()].Rack; rack != "" {
+		if rack := bw.registration(member.Node()).Rack; rack != "" {
 			racks[member.Node()] = rack
 		}
 	}
-	bw.mu.Unlock()
-
 	class, properties := "rack-aware", map[string]any{}
 	if len(racks) > 0 {
 		properties["racks"] = racks

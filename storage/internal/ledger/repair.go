@@ -8,11 +8,11 @@ import (
 	"log/slog"
 	"maps"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
+	"golang.org/x/time/rate"
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -41,16 +41,17 @@ type repairer struct {
 	client *Client
 	logger *slog.Logger
 
-	lastFullPass, lastWarning time.Time
-	failed                    map[int64]bool // in the last pass
-	copied                    prometheus.Counter
-	pending, unfinished       prometheus.Gauge
+	lastFullPass        time.Time
+	warnings            rate.Sometimes
+	failed              map[int64]error // in the last pass
+	copied              prometheus.Counter
+	pending, unfinished prometheus.Gauge
 }
 
 // StartRepair keeps this bookie's ledgers whole, and checks its sealed volumes, until Close.
 func (l *Local) StartRepair(c *Client, logger *slog.Logger, metrics prometheus.Registerer) {
 	r := &repairer{
-		local: l, client: c, logger: logger,
+		local: l, client: c, logger: logger, warnings: rate.Sometimes{Interval: warnInterval},
 		copied: promauto.With(metrics).NewCounter(prometheus.CounterOpts{
 			Name: "geminga_repair_copied_bytes_total", Help: "Bytes that this bookie has fetched to complete its copies of ledgers.",
 		}),
@@ -96,30 +97,37 @@ func (r *repairer) pass(ctx context.Context) {
 			jobs[l.ID] = job
 		}
 	}
-	var mu sync.Mutex
-	var failure error
-	r.failed = map[int64]bool{}
 	r.pending.Set(float64(len(jobs)))
-	tasks.Each(slices.Collect(maps.Keys(jobs)), repairsAtOnce, func(id int64) {
+	failed, failure := repairEach(jobs, func(_ int64, job func(context.Context) error) error {
 		defer r.pending.Dec()
 		ctx, cancel := context.WithTimeout(ctx, repairTimeout)
 		defer cancel()
-		if err := jobs[id](ctx); err != nil && !errors.Is(err, ErrDeleted) && !errors.Is(err, cluster.ErrConflict) {
-			mu.Lock()
-			defer mu.Unlock()
-			r.failed[id], failure = true, err
-		}
+		return job(ctx)
 	})
-	r.unfinished.Set(float64(len(r.failed)))
-	if failure != nil && ctx.Err() == nil && time.Since(r.lastWarning) > warnInterval {
-		r.lastWarning = time.Now()
-		r.logger.Warn("some ledgers cannot be repaired yet", "ledgers", len(r.failed), "error", failure)
+	r.failed = failed
+	r.unfinished.Set(float64(len(failed)))
+	if failure != nil && ctx.Err() == nil {
+		r.warnings.Do(func() { r.logger.Warn("some ledgers cannot be repaired yet", "ledgers", len(failed), "error", failure) })
 	}
+}
+
+// repairEach does each ledger's job, a few at a time. It returns the failures by ledger, and any one of them. It is no
+// failure if the ledger has been deleted or changed meanwhile.
+func repairEach[Job any](jobs map[int64]Job, do func(id int64, job Job) error) (failed map[int64]error, failure error) {
+	_, failed = tasks.Gather(slices.Collect(maps.Keys(jobs)), repairsAtOnce, func(id int64) (any, error) { return nil, do(id, jobs[id]) })
+	for id, err := range failed {
+		if errors.Is(err, ErrDeleted) || errors.Is(err, cluster.ErrConflict) {
+			delete(failed, id)
+		} else {
+			failure = err
+		}
+	}
+	return failed, failure
 }
 
 // plan returns what this bookie should do about a ledger, if anything. It does no I/O.
 func (r *repairer) plan(l Ledger, view bookieSnapshot) func(context.Context) error {
-	if slices.Contains(l.Members, r.local.ID) {
+	if r.local.isMember(l) {
 		final, short := r.local.lacks(l)
 		if !short {
 			return nil
@@ -148,13 +156,11 @@ func (r *repairer) fill(ctx context.Context, id, count int64) error {
 				return err
 			}
 			entries, err := r.client.Read(ctx, id, next, hole.End, runBytes)
-			if err != nil {
+			if errors.Is(err, ErrDeleted) {
+				return err
+			} else if err != nil {
 				// What can still be read beyond a loss is all the more worth another copy.
-				unreadable = err
-				if errors.Is(err, ErrDeleted) {
-					return err
-				}
-				next = r.nextHeld(ctx, id, next+1, hole.End)
+				unreadable, next = err, r.nextHeld(ctx, id, next+1, hole.End)
 				continue
 			}
 			if err := r.client.restore(ctx, r.local.ID, id, next, entries); err != nil {
@@ -188,22 +194,20 @@ func (r *repairer) nextHeld(ctx context.Context, id, from, end int64) int64 {
 func (r *repairer) replace(ctx context.Context, id int64, departing bookie.ID) error {
 	l, err := r.client.Get(ctx, id)
 	place := slices.Index(l.Members, departing)
-	if err != nil || place < 0 || slices.Contains(l.Members, r.local.ID) {
+	if err != nil || place < 0 || r.local.isMember(l) {
 		return err
 	}
 	if err := r.fill(ctx, id, l.Entries); err != nil {
 		return fmt.Errorf("replacing bookie %s: %w", departing, err)
 	}
 	l.Members[place] = r.local.ID
-	l.Metadata = r.client.watcher.withPlacement(l)
-	_, err = r.local.store.Commit(ctx, l.Save())
-	return err
+	return r.client.saveMembers(ctx, l)
 }
 
 // dropSurplus lets go of a copy that the record does not name, if all that it does name are whole.
 func (r *repairer) dropSurplus(ctx context.Context, id int64) error {
 	l, err := r.client.Get(ctx, id)
-	if err != nil || slices.Contains(l.Members, r.local.ID) || !r.client.CopyStatus(ctx, l).Complete {
+	if err != nil || r.local.isMember(l) || !r.client.CopyStatus(ctx, l).Complete {
 		return err
 	}
 	// Writing the record again defeats a swap of ours that timed out and is still on its way.
@@ -240,27 +244,20 @@ func (r *repairer) startCatchUp() {
 
 // awaitsClosing reports whether a ledger from before the start is still open. Only its close tells what this bookie lacks of it.
 func (r *repairer) awaitsClosing() bool {
-	c, self := r.client, r.local.ID.Node()
-	c.watcher.mu.Lock()
-	started := c.watcher.registrations[self].revision
-	c.watcher.mu.Unlock()
-	for l := range c.known.all {
-		if l.State == Closed || len(l.Members) == 1 || l.State == Open && l.Revision > started {
-			continue
-		}
-		if slices.ContainsFunc(l.Members, func(member bookie.ID) bool { return member.Node() == self }) {
-			return true
-		}
-	}
-	return false
+	self := r.local.ID.Node()
+	started := r.client.watcher.registration(self).revision
+	return r.client.known.count(func(l Ledger) bool {
+		older := l.State == Recovering || l.State == Open && l.Revision <= started
+		return older && len(l.Members) > 1 && slices.ContainsFunc(l.Members, func(member bookie.ID) bool { return member.Node() == self })
+	}) > 0
 }
 
 func (r *repairer) othersAreBehindToo(ctx context.Context) bool {
-	for id := range r.client.watcher.up() {
+	for _, id := range r.client.watcher.up() {
 		if id == r.local.ID {
 			continue
 		}
-		reply, err := tasks.AwaitCallback(ctx, func(done func([]byte, error)) { r.client.node.Send(id.Node(), catchingUpMethod, nil, done) })
+		reply, err := r.client.node.Call(ctx, id.Node(), catchingUpMethod, nil)
 		if err != nil || !slices.Equal(reply, []byte{1}) {
 			return false
 		}
@@ -323,15 +320,17 @@ type extender struct {
 	placements Placements
 	logger     *slog.Logger
 
-	lastPass, lastWarning time.Time
-	scanTime              time.Duration
+	warnings rate.Sometimes
+	lastPass time.Time
+	scanTime time.Duration
 	// unfinished says that the last pass met a ledger with too few members.
 	unfinished bool
 }
 
 // Extend keeps the ledgers that placements makes this node responsible for at the number of members that is wanted, until stop.
 func (c *Client) Extend(placements Placements, logger *slog.Logger) (stop func()) {
-	e, group := &extender{client: c, placements: placements, logger: logger}, tasks.NewGroup()
+	e := &extender{client: c, placements: placements, logger: logger, warnings: rate.Sometimes{Interval: warnInterval}}
+	group := tasks.NewGroup()
 	group.Every(repairInterval, func(ctx context.Context) {
 		if e.due() {
 			e.pass(ctx)
@@ -357,45 +356,27 @@ func (e *extender) pass(ctx context.Context) {
 	jobs, failure := e.plan(ctx)
 	e.scanTime = min(time.Since(began), time.Second) // more than that was spent waiting
 
-	var mu sync.Mutex
-	tasks.Each(jobs, repairsAtOnce, func(job func(context.Context) error) {
-		if err := job(ctx); err != nil && !errors.Is(err, ErrDeleted) && !errors.Is(err, cluster.ErrConflict) {
-			mu.Lock()
-			defer mu.Unlock()
-			failure = err
-		}
-	})
+	_, err := repairEach(jobs, func(id int64, p Placement) error { return e.extend(ctx, id, p) })
+	failure = cmp.Or(err, failure)
 	e.lastPass, e.unfinished = time.Now(), e.unfinished || failure != nil
-	if failure != nil && e.client.known.count(e.client.hasTooFewMembers) > 0 && ctx.Err() == nil && time.Since(e.lastWarning) > warnInterval {
-		e.lastWarning = time.Now()
-		e.logger.Warn("some ledgers cannot be given more copies yet", "error", failure)
+	if failure != nil && e.client.known.count(e.client.hasTooFewMembers) > 0 && ctx.Err() == nil {
+		e.warnings.Do(func() { e.logger.Warn("some ledgers cannot be given more copies yet", "error", failure) })
 	}
 }
 
-// ensembleSize is all that decides whether a ledger has enough members. Most of one topic's ledgers are alike in it.
-type ensembleSize struct{ members, copies int }
-
-// sizesByTopic sorts the ledgers' ids, and reports whether any has too few members by its record.
-func (c *Client) sizesByTopic() (byTopic map[names.Topic]map[ensembleSize][]int64, short bool) {
-	byTopic = map[names.Topic]map[ensembleSize][]int64{}
-	for _, l := range slices.AppendSeq(make([]Ledger, 0, c.known.len()), c.known.all) {
-		short = short || c.hasTooFewMembers(l)
-		topic, key := l.topic.Value(), ensembleSize{len(l.Members), l.Copies}
-		if byTopic[topic] == nil {
-			byTopic[topic] = map[ensembleSize][]int64{}
-		}
-		byTopic[topic][key] = append(byTopic[topic][key], l.ID)
-	}
-	return byTopic, short
-}
-
-func (e *extender) plan(ctx context.Context) (jobs []func(context.Context) error, failure error) {
+// plan returns the closed ledgers whose records are to change, each with what its topic's policies ask.
+func (e *extender) plan(ctx context.Context) (jobs map[int64]Placement, failure error) {
 	c, watcher := e.client, e.client.watcher
-	byTopic, short := c.sizesByTopic()
-	e.unfinished = short
+	e.unfinished = c.known.count(c.hasTooFewMembers) > 0
+	byTopic := map[names.Topic][]int64{}
+	for _, l := range slices.AppendSeq(make([]Ledger, 0, c.known.len()), c.known.all) {
+		topic := l.topic.Value()
+		byTopic[topic] = append(byTopic[topic], l.ID)
+	}
 
+	jobs = map[int64]Placement{}
 	unreachable := map[names.Namespace]bool{}
-	for topic, sizes := range byTopic {
+	for topic, ids := range byTopic {
 		if unreachable[topic.Namespace] {
 			continue
 		}
@@ -406,19 +387,13 @@ func (e *extender) plan(ctx context.Context) (jobs []func(context.Context) error
 		if err != nil || !responsible {
 			continue
 		}
-		most := cmp.Or(max(2*p.AckQuorum-1, 0), watcher.quorum().Write)
-		for shape, ids := range sizes {
-			if shape.members >= max(most, watcher.WantedCopies(Ledger{Copies: shape.copies})) {
-				continue
-			}
-			view := watcher.snapshot().withPolicy(p)
-			for _, id := range ids {
-				l, known := c.known.get(id)
-				_, changed := view.extend(l, watcher.WantedCopies(l))
-				e.unfinished = e.unfinished || known && changed
-				if changed && l.State == Closed {
-					jobs = append(jobs, func(ctx context.Context) error { return e.extend(ctx, id, p) })
-				}
+		view := watcher.snapshot().withPolicy(p)
+		for _, id := range ids {
+			l, known := c.known.get(id)
+			_, changed := view.extend(l, watcher.WantedCopies(l))
+			e.unfinished = e.unfinished || known && changed
+			if changed && l.State == Closed {
+				jobs[id] = p
 			}
 		}
 	}
@@ -441,11 +416,10 @@ func (e *extender) extend(ctx context.Context, id int64, p Placement) error {
 	}
 	watcher := e.client.watcher
 	l, changed := watcher.snapshot().withPolicy(p).extend(l, watcher.WantedCopies(l))
-	if changed {
-		l.Metadata = watcher.withPlacement(l)
-		_, err = e.client.node.Store().Commit(ctx, l.Save())
+	if !changed {
+		return nil
 	}
-	return err
+	return e.client.saveMembers(ctx, l)
 }
 
 func (c *Client) hasTooFewMembers(l Ledger) bool { return len(l.Members) < c.watcher.WantedCopies(l) }

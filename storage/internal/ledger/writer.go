@@ -184,7 +184,6 @@ func (c *Client) WriteBlocking(l Ledger, urgent bool) *BlockingWriter {
 	return &BlockingWriter{progress: progress, Writer: c.Write(l, urgent, func() { tasks.Signal(progress) })}
 }
 
-// Add is Writer.Add.
 func (w *BlockingWriter) Add(entry []byte) {
 	w.Writer.Add(entry)
 	w.added = advancedBy(w.added, [][]byte{entry})

@@ -121,8 +121,7 @@ func (s *Store) refuse(done func(error), err error) {
 }
 
 func (s *Store) complete(requests []request) {
-	for i := range requests {
-		r := &requests[i]
+	for _, r := range requests {
 		s.queued.Add(-r.size)
 		r.done(r.err)
 	}
@@ -213,7 +212,7 @@ func (s *Store) writeGroup() error {
 	}
 	start := time.Now()
 	// Nothing of the group is written yet, so the next one may try again.
-	if err := s.prepare(g.highestLedger()); err != nil {
+	if err := s.prepare(g.highest); err != nil {
 		s.logger.Error("cannot prepare a volume for writing", "error", err)
 		return fmt.Errorf("%w: %w", ErrFailed, err)
 	}

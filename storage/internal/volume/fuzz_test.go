@@ -58,7 +58,7 @@ func FuzzRecord(f *testing.F) {
 		fuzztest.CheckAllocations(t, len(body)+len(tail), func() {
 			_, _, _ = parseFrame(path, kindSeal, body)
 			write(kindInventory, body)
-			_, _ = readInventory(path)
+			_ = (&inventory{path: path}).read()
 			write(kindRoster, body)
 			_, _, _ = readRoster(path)
 		})

@@ -2,7 +2,6 @@ package volume
 
 import (
 	"errors"
-	"io"
 	"maps"
 	"os"
 	"path/filepath"
@@ -12,7 +11,6 @@ import (
 
 	"github.com/dgraph-io/badger/v4"
 
-	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
 
@@ -29,23 +27,11 @@ type volumeRecords struct {
 // load rebuilds the store's picture of its volumes. It reads every record before it changes any
 // file, so that a store written by a newer binary is left as it was.
 func (s *Store) load(newest int64) error {
-	inv, inventoryErr := readInventory(filepath.Join(s.dir, inventoryName))
-	if isIncompatible(inventoryErr) {
-		return inventoryErr
-	}
-	s.inventory = inv
-	ids, temporaries, err := s.listFolder()
+	records, temporaries, err := s.readFolder()
 	if err != nil {
 		return err
 	}
-	records := make([]volumeRecords, len(ids))
-	for i, id := range ids {
-		s.lastID.Store(id)
-		records[i], err = readRecords(s.newVolume(id))
-		if err != nil {
-			return err
-		}
-	}
+	inv := s.inventory
 	for _, path := range temporaries {
 		if err := os.Remove(path); err != nil {
 			return err
@@ -56,8 +42,9 @@ func (s *Store) load(newest int64) error {
 	doubted, ceilings := inv.doubted.Load(), map[int64]int64{}
 	for _, f := range records {
 		v := f.volume
+		s.lastID.Store(v.id)
 		ceiling, listed := inv.ceilings[v.id]
-		if !listed && inventoryErr == nil && f.sealErr != nil && f.logged == 0 {
+		if !listed && inv.unreadable == nil && f.sealErr != nil && f.logged == 0 {
 			// The crash came before its first commit, while it was being copied to, or during its removal.
 			if err := v.removeFiles(); err != nil {
 				return err
@@ -80,16 +67,16 @@ func (s *Store) load(newest int64) error {
 		ceilings[v.id] = max(ceiling, v.highestLedger())
 		kept = append(kept, v)
 	}
-	if inventoryErr != nil && len(records) > 0 {
+	if inv.unreadable != nil && len(records) > 0 {
 		doubted = everyLedger
 		s.logger.Error("the inventory is lost, so a missing volume would go unnoticed; every ledger so far is doubtful",
-			"error", inventoryErr)
+			"error", inv.unreadable)
 	}
 
 	doubted = min(doubted, newest)
 
 	// The doubt goes to disk before any seal record does, which would hide the reason for it.
-	required := inventoryErr != nil || doubted != inv.doubted.Load()
+	required := inv.unreadable != nil || doubted != inv.doubted.Load()
 	if required || !maps.Equal(ceilings, inv.ceilings) {
 		_ = s.space.makeRoom(0) // the write tells whether that was enough
 		if err := inv.replace(doubted, ceilings); err != nil && required {
@@ -116,13 +103,18 @@ func isIncompatible(err error) bool {
 	return errors.Is(err, errNewerFormat) || errors.Is(err, os.ErrPermission)
 }
 
-// listFolder returns, in order, every volume that is listed or has left a file.
-func (s *Store) listFolder() (ids []int64, temporaries []string, err error) {
+// readFolder reads the inventory, and in order the records of every volume that is listed or has left a file.
+func (s *Store) readFolder() (records []volumeRecords, temporaries []string, err error) {
+	s.inventory = &inventory{path: filepath.Join(s.dir, inventoryName), ceilings: map[int64]int64{}}
+	s.inventory.unreadable = s.inventory.read()
+	if isIncompatible(s.inventory.unreadable) {
+		return nil, nil, s.inventory.unreadable
+	}
 	entries, err := os.ReadDir(s.dir)
 	if err != nil {
 		return nil, nil, err
 	}
-	ids = slices.Collect(maps.Keys(s.inventory.ceilings))
+	ids := slices.Collect(maps.Keys(s.inventory.ceilings))
 	for _, entry := range entries {
 		name := entry.Name()
 		if strings.HasSuffix(name, tempSuffix) {
@@ -134,7 +126,14 @@ func (s *Store) listFolder() (ids []int64, temporaries []string, err error) {
 		}
 	}
 	slices.Sort(ids)
-	return slices.Compact(ids), temporaries, nil
+	for _, id := range slices.Compact(ids) {
+		f, err := readRecords(s.newVolume(id))
+		if err != nil {
+			return nil, nil, err
+		}
+		records = append(records, f)
+	}
+	return records, temporaries, nil
 }
 
 func readRecords(v *volume) (volumeRecords, error) {
@@ -165,7 +164,8 @@ func (s *Store) restore(f volumeRecords) (suspect bool) {
 	whole, suspect, err := s.recoverVolume(v, f.logged)
 	switch {
 	case err == nil:
-		v.state, v.unsaved = sealed, true
+		v.state = sealed
+		v.unsaved.Store(true)
 	case f.rosterErr != nil && exists(v.dir):
 		v.state = unidentified
 	default:
@@ -195,10 +195,8 @@ func (s *Store) assessDamage(v *volume) {
 	}
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	v.files = slices.DeleteFunc(v.files, func(f fileInfo) bool { return f.isValueLog() && !sizesMatch(v.dir, []fileInfo{f}) })
-	s.mu.Lock()
-	v.unsaved = true
-	s.mu.Unlock()
+	v.files = slices.DeleteFunc(v.files, func(f fileInfo) bool { return badgerfile.IsValueLog(f.name) && !sizesMatch(v.dir, []fileInfo{f}) })
+	v.unsaved.Store(true)
 }
 
 func exists(path string) bool {
@@ -216,7 +214,6 @@ func (s *Store) recoverVolume(v *volume, synced int64) (whole, suspect bool, err
 		Synced:      synced,
 		RaiseSynced: func(logged int64) error { return raiseRoster(v.rosterPath(), logged) },
 		MakeRoom:    s.space.makeRoom,
-		WriteFile:   func(path string, content io.Reader) error { return stored.ReplaceFile(path, tempSuffix, content) },
 	}.Run()
 	if err != nil {
 		return false, false, err

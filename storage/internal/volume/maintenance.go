@@ -70,12 +70,7 @@ func (s *Store) maintain(now time.Time) error {
 
 // checkpointLoop runs apart from maintenance, of which a round may take seconds.
 func (s *Store) checkpointLoop(every time.Duration) {
-	for tick, failing := time.Tick(every), false; ; {
-		select {
-		case <-s.closing.Done():
-			return
-		case <-tick:
-		}
+	for failing := false; tasks.Sleep(s.closing, every); {
 		err := s.checkpoint()
 		if err != nil && !failing {
 			s.logger.Warn("cannot sync the active volume's index", "error", err)
@@ -169,26 +164,22 @@ func (s *Store) isDead(v *volume) bool {
 // worthCopying picks the sealed volumes to copy into one: the wasteful ones, and small ones once
 // there are many. Those with the least to copy come first, as far as they fit.
 func (s *Store) worthCopying(now time.Time) []*volume {
-	type candidate struct {
-		*volume
-		live int64
-	}
-	var picked, small []candidate
+	var picked, small []*volume
 	var smallBytes int64
 	volumes := s.volumesIn(sealed)
 	s.mu.RLock()
+	defer s.mu.RUnlock()
 	for _, v := range volumes {
-		switch live := v.live; {
+		switch {
 		case !v.copyable():
 		case s.wasteful(v, now):
-			picked = append(picked, candidate{v, live})
-		case live < s.volumeSize/32:
-			small, smallBytes = append(small, candidate{v, live}), smallBytes+live
+			picked = append(picked, v)
+		case v.live < s.volumeSize/32:
+			small, smallBytes = append(small, v), smallBytes+v.live
 		}
 	}
-	s.mu.RUnlock()
 
-	byLive := func(a, b candidate) int { return cmp.Compare(a.live, b.live) }
+	byLive := func(a, b *volume) int { return cmp.Compare(a.live, b.live) }
 	slices.SortStableFunc(small, byLive)
 	// One that outweighs all the others stays, so that a trickle does not copy it again and again.
 	for len(small) >= mergeCount && small[len(small)-1].live > smallBytes/2 {
@@ -205,15 +196,13 @@ func (s *Store) worthCopying(now time.Time) []*volume {
 	if s.space.full.Load() {
 		limit = min(limit, s.space.free.Load()/4)
 	}
-	var sources []*volume
-	for _, c := range picked {
-		limit -= c.live
-		if limit < 0 && len(sources) > 0 {
-			break
+	for i, v := range picked {
+		limit -= v.live
+		if limit < 0 && i > 0 {
+			return picked[:i]
 		}
-		sources = append(sources, c.volume)
 	}
-	return sources
+	return picked
 }
 
 // closeIdle closes the volumes that nobody reads. When the last one goes, the memory that Badger
@@ -379,7 +368,7 @@ func (c *copier) flush() error {
 		return nil
 	}
 	defer g.reset()
-	if s.closed.Load() {
+	if s.closing.Err() != nil {
 		return ErrClosed
 	}
 	if err := s.space.makeRoom(int64(g.bytes) + c.writer.indexBytes); err != nil {

@@ -140,10 +140,11 @@ const (
 
 // commitGroup gathers entries into the packs of one commit. Its memory is reused.
 type commitGroup struct {
-	packs  []pack
-	latest map[int64]int // each ledger's last pack
-	bytes  int
-	values []byte
+	packs   []pack
+	latest  map[int64]int // each ledger's last pack
+	highest int64         // of its ledgers
+	bytes   int
+	values  []byte
 }
 
 // add takes as many of the batch's entries as the commit has room for, and returns the rest. A batch
@@ -183,7 +184,7 @@ func (g *commitGroup) packFor(ledger, entry int64, size int) *pack {
 		g.latest = map[int64]int{}
 	}
 	i := len(g.packs)
-	g.latest[ledger] = i
+	g.latest[ledger], g.highest = i, max(g.highest, ledger)
 	g.packs = slices.Grow(g.packs, 1)[:i+1]
 	p := &g.packs[i]
 	*p = pack{packKey{ledger: ledger, Range: Range{entry, entry}}, p.entries[:0], packHeaderSize}
@@ -191,20 +192,12 @@ func (g *commitGroup) packFor(ledger, entry int64, size int) *pack {
 	return p
 }
 
-func (g *commitGroup) highestLedger() int64 {
-	highest := int64(-1)
-	for i := range g.packs {
-		highest = max(highest, g.packs[i].ledger)
-	}
-	return highest
-}
-
 func (g *commitGroup) reset() {
 	for i := range g.packs {
 		clear(g.packs[i].entries)
 	}
 	clear(g.latest)
-	g.packs, g.bytes = g.packs[:0], 0
+	g.packs, g.highest, g.bytes = g.packs[:0], 0, 0
 	if cap(g.values) > 2*maxCommitBytes {
 		g.values = nil
 	}

@@ -1,9 +1,11 @@
 package volume
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"math"
 	"slices"
 	"time"
@@ -27,7 +29,7 @@ func (s *Store) Read(ledger, first, end int64, maxBytes int) ([][]byte, error) {
 	var tried []*ledgerExtent
 	cause := errors.New("no intact copy is left")
 	for {
-		if s.closed.Load() {
+		if s.closing.Err() != nil {
 			return nil, ErrClosed
 		}
 		ext, absent := s.locate(ledger, first, tried)
@@ -93,7 +95,8 @@ func (s *Store) readExtent(ext *ledgerExtent, first, end int64, maxBytes int) ([
 	s.mu.Lock()
 	known := len(ext.damaged) > 0
 	if ext.rewrites == rewrites {
-		ext.damaged, v.unsaved = ext.damaged.add(unreadable), true
+		ext.damaged = ext.damaged.add(unreadable)
+		v.unsaved.Store(true)
 	}
 	s.mu.Unlock()
 	s.metrics.damage.Inc()
@@ -126,15 +129,12 @@ func (s *Store) openSealed(v *volume) error {
 	switch {
 	case v.db != nil:
 		return nil
-	case s.closed.Load():
+	case s.closing.Err() != nil:
 		return ErrClosed
 	case len(v.files) == 0:
 		return fmt.Errorf("%s cannot be opened", v.dir)
 	}
 	if err := s.verify(v); err != nil {
-		return err
-	}
-	if err := badgerfile.RepairValueLogHeaders(v.dir); err != nil {
 		return err
 	}
 	db, err := badgerfile.Open(v.dir, true, v.logger)
@@ -162,7 +162,7 @@ func (s *Store) verify(v *volume) error {
 		ext.damaged = slices.Clone(ext.written)
 	}
 	if news {
-		v.unsaved = true
+		v.unsaved.Store(true)
 		s.metrics.damage.Inc()
 		v.logger.Error("the volume is damaged and none of its entries can be read", "error", err)
 	}
@@ -184,17 +184,11 @@ func (s *Store) closeSealed(v *volume) {
 }
 
 func (s *Store) closeLeastRecentlyRead() {
-	var oldest *volume
 	s.mu.RLock()
-	if len(s.openVolumes) >= maxOpenVolumes {
-		for v := range s.openVolumes {
-			if oldest == nil || v.lastRead.Load() < oldest.lastRead.Load() {
-				oldest = v
-			}
-		}
-	}
+	open := slices.Collect(maps.Keys(s.openVolumes))
 	s.mu.RUnlock()
-	if oldest != nil {
+	if len(open) >= maxOpenVolumes {
+		oldest := slices.MinFunc(open, func(a, b *volume) int { return cmp.Compare(a.lastRead.Load(), b.lastRead.Load()) })
 		oldest.mu.Lock()
 		defer oldest.mu.Unlock()
 		s.closeSealed(oldest)

@@ -125,27 +125,27 @@ const (
 //
 //	doubted+1 | number of volumes | for each: id, ceiling+1
 type inventory struct {
-	path    string
-	doubted atomic.Int64 // any ledger up to this id may have lost entries; -1 for none
+	path       string
+	unreadable error        // why it could not be read at start-up
+	doubted    atomic.Int64 // any ledger up to this id may have lost entries; -1 for none
 
 	mu       sync.Mutex
 	ceilings map[int64]int64
 }
 
-// readInventory returns an empty inventory with any error.
-func readInventory(path string) (*inventory, error) {
-	inv := &inventory{path: path, ceilings: map[int64]int64{}}
+// read leaves the inventory empty after any error.
+func (inv *inventory) read() error {
 	inv.doubted.Store(-1)
-	data, err := os.ReadFile(path)
+	data, err := os.ReadFile(inv.path)
 	if err != nil {
-		return inv, err
+		return err
 	}
-	body, _, err := parseFrame(path, kindInventory, data)
+	body, _, err := parseFrame(inv.path, kindInventory, data)
 	if errors.Is(err, ErrDamaged) {
-		body, _, err = parseFrame(path, kindInventory, data[len(data)/2:])
+		body, _, err = parseFrame(inv.path, kindInventory, data[len(data)/2:])
 	}
 	if err != nil {
-		return inv, err
+		return err
 	}
 	d := decoder{Fields: stored.Read(body)}
 	doubted, ceilings := d.Int()-1, map[int64]int64{}
@@ -153,12 +153,12 @@ func readInventory(path string) (*inventory, error) {
 		id := d.Int()
 		ceilings[id] = d.Int() - 1
 	}
-	if err := d.finish(path); err != nil {
-		return inv, err
+	if err := d.finish(inv.path); err != nil {
+		return err
 	}
 	inv.doubted.Store(doubted)
 	inv.ceilings = ceilings
-	return inv, nil
+	return nil
 }
 
 // replace changes the inventory durably or not at all. inv.mu is held, or the store is not open yet.

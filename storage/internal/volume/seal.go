@@ -95,17 +95,14 @@ func (s *Store) seal(v *volume) error {
 	// Listing comes first, because a sealed volume may be unlisted at any moment.
 	err = s.inventory.list(v.id, ceiling)
 	s.mu.Lock()
-	v.state, v.unsaved = sealed, true
+	v.state = sealed
 	s.mu.Unlock()
 	return errors.Join(err, s.saveLocked(v))
 }
 
 // save brings a sealed volume's record up to date.
 func (s *Store) save(v *volume) error {
-	s.mu.RLock()
-	unsaved := v.unsaved
-	s.mu.RUnlock()
-	if !unsaved {
+	if !v.unsaved.Load() {
 		return nil
 	}
 	v.mu.Lock()
@@ -120,13 +117,11 @@ func (s *Store) saveLocked(v *volume) error {
 		return nil
 	}
 	body := v.encodeSeal()
-	v.unsaved = false
+	v.unsaved.Store(false)
 	s.mu.Unlock()
 	err := writeRecord(v.sealPath(), frame(nil, kindSeal, body))
 	if err != nil {
-		s.mu.Lock()
-		v.unsaved = true
-		s.mu.Unlock()
+		v.unsaved.Store(true)
 	}
 	return err
 }
@@ -136,8 +131,6 @@ type fileInfo struct {
 	size     int64
 	checksum uint32 // zero for a value log, whose packs have their own
 }
-
-func (f fileInfo) isValueLog() bool { return badgerfile.IsValueLog(f.name) }
 
 // describeFiles lists the files of a closed volume, once their names and sizes are durable.
 func describeFiles(dir string) ([]fileInfo, error) {
@@ -177,7 +170,7 @@ func describeFile(path string) (fileInfo, error) {
 		return info, err
 	}
 	defer func() { _ = f.Close() }()
-	if info.isValueLog() {
+	if badgerfile.IsValueLog(info.name) {
 		info.size, err = f.Seek(0, io.SeekEnd)
 		return info, err
 	}
@@ -201,7 +194,7 @@ func sizesMatch(dir string, files []fileInfo) bool {
 // verdict on the files; another, such as a lack of descriptors, may pass.
 func verifyIndex(dir string, files []fileInfo) error {
 	for _, want := range files {
-		if want.isValueLog() {
+		if badgerfile.IsValueLog(want.name) {
 			continue
 		}
 		path := filepath.Join(dir, want.name)

@@ -56,12 +56,7 @@ func (s *Store) limited(probe func(dir string) (free, total int64, err error), l
 		if limit == 0 {
 			return free, total, err
 		}
-		left := limit - ballastFor(limit)
-		s.mu.RLock()
-		defer s.mu.RUnlock()
-		for _, v := range s.volumes {
-			left -= v.bytes
-		}
+		left := limit - ballastFor(limit) - s.sum(func(v *volume) int64 { return v.bytes })
 		return min(free, max(left, 0)), min(total, limit), err
 	}
 }

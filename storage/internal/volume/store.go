@@ -69,7 +69,7 @@ type Store struct {
 	volumes         map[int64]*volume
 	ledgers         map[int64][]*ledgerExtent
 	openVolumes     map[*volume]struct{} // sealed volumes that are open
-	droppedDoubtful map[int64]struct{}   // ledgers that the inventory doubts, but that were dropped
+	droppedDoubtful map[int64]bool       // ledgers that the inventory doubts, but that were dropped
 
 	salvageMu  sync.Mutex
 	checksumAt func(entry []byte) int
@@ -78,7 +78,6 @@ type Store struct {
 	wasBusy       bool
 	wasFull       bool
 
-	closed                      atomic.Bool
 	closing                     context.Context // ends when Close is called
 	stop                        context.CancelFunc
 	workers, sealers, completer sync.WaitGroup
@@ -111,7 +110,7 @@ func open(opts Options, probe func(dir string) (free, total int64, err error), m
 		volumes:         map[int64]*volume{},
 		ledgers:         map[int64][]*ledgerExtent{},
 		openVolumes:     map[*volume]struct{}{},
-		droppedDoubtful: map[int64]struct{}{},
+		droppedDoubtful: map[int64]bool{},
 	}
 	s.closing, s.stop = context.WithCancel(context.Background())
 	s.unchecked.Store(opts.Newest)
@@ -161,7 +160,6 @@ func makeFolder(dir string) (string, error) {
 func (s *Store) Close() error { return s.closeOnce() }
 
 func (s *Store) close() error {
-	s.closed.Store(true)
 	s.stop()
 	s.pending.close()
 	s.workers.Wait()
@@ -182,7 +180,7 @@ func (s *Store) close() error {
 
 // Writable returns why a batch that is not urgent would be refused now, or nil.
 func (s *Store) Writable() error {
-	if s.closed.Load() {
+	if s.closing.Err() != nil {
 		return ErrClosed
 	}
 	if err := s.failure(); err != nil {
@@ -199,13 +197,11 @@ func (s *Store) Writable() error {
 func (s *Store) Contents(ledger int64) Contents {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	h := Contents{Doubtful: s.doubted(ledger), Unchecked: ledger < s.unchecked.Load()}
-	intact := s.intact(ledger)
+	h := Contents{Ranges: s.intact(ledger), Doubtful: s.doubted(ledger), Unchecked: ledger < s.unchecked.Load()}
 	for _, ext := range s.ledgers[ledger] {
 		h.Confirmed = h.Confirmed.max(ext.confirmed)
-		h.Doubtful = h.Doubtful || ext.unsure || len(ext.damaged.without(intact)) > 0
+		h.Doubtful = h.Doubtful || ext.unsure || len(ext.damaged.without(h.Ranges)) > 0
 	}
-	h.Ranges = intact
 	return h
 }
 
@@ -226,7 +222,7 @@ func (s *Store) Drop(ledger int64) {
 	}
 	delete(s.ledgers, ledger)
 	if s.doubted(ledger) {
-		s.droppedDoubtful[ledger] = struct{}{}
+		s.droppedDoubtful[ledger] = true
 	}
 }
 
@@ -244,11 +240,20 @@ func (s *Store) volumesIn(states ...state) []*volume {
 	return found
 }
 
+// sum adds up a figure of every volume.
+func (s *Store) sum(of func(*volume) int64) (total int64) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	for _, v := range s.volumes {
+		total += of(v)
+	}
+	return total
+}
+
 // The methods below need s.mu.
 
 func (s *Store) doubted(ledger int64) bool {
-	_, excused := s.droppedDoubtful[ledger]
-	return ledger <= s.inventory.doubted.Load() && !excused
+	return ledger <= s.inventory.doubted.Load() && !s.droppedDoubtful[ledger]
 }
 
 func (s *Store) intact(ledger int64) ranges {
@@ -282,12 +287,10 @@ var (
 	ErrDamaged = badgerfile.ErrDamaged
 	// ErrFull means that free space is down to the reserve. It passes when space returns.
 	ErrFull = errors.New("disk is full")
-	// ErrBusy means that the write queue is at its bound.
 	ErrBusy = errors.New("write queue is full")
 	// ErrFailed means that a write did not reach the disk. After a failed sync
 	// it lasts until the store is reopened.
 	ErrFailed = errors.New("storage has failed")
-	// ErrClosed means that Close was called.
 	ErrClosed = errors.New("storage is closed")
 )
 
@@ -381,16 +384,7 @@ func (m *metrics) register(r prometheus.Registerer, s *Store) error {
 	if r == nil {
 		return nil
 	}
-	sum := func(of func(*volume) int64) func() int64 {
-		return func() (total int64) {
-			s.mu.RLock()
-			defer s.mu.RUnlock()
-			for _, v := range s.volumes {
-				total += of(v)
-			}
-			return total
-		}
-	}
+	sum := func(of func(*volume) int64) func() int64 { return func() int64 { return s.sum(of) } }
 	all := prometheus.NewRegistry()
 	all.MustRegister(
 		m.commitSeconds, m.writtenBytes, m.copiedBytes, m.damage,

@@ -43,13 +43,13 @@ type volume struct {
 	closed   bool       // its writer is closed, but its files are not described yet
 	files    []fileInfo // of a sealed volume; none if only its doubts are left
 	lastRead atomic.Int64
+	unsaved  atomic.Bool // the seal record is behind
 
 	// Guarded by Store.mu.
 	state   state
 	extents map[int64]*ledgerExtent
 	bytes   int64 // of every pack, dead or alive
 	live    int64 // of the extents
-	unsaved bool  // the seal record is behind
 
 	// Guarded by Store.maintenanceMu.
 	wastefulSince time.Time
@@ -97,7 +97,6 @@ func (s *Store) newVolume(id int64) *volume {
 func (v *volume) sealPath() string   { return v.dir + sealSuffix }
 func (v *volume) rosterPath() string { return v.dir + rosterSuffix }
 
-// extentOf returns the volume's extent of a ledger, and whether it had to be made.
 func (v *volume) extentOf(ledger int64) (ext *ledgerExtent, made bool) {
 	ext = v.extents[ledger]
 	if ext != nil {
