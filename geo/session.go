@@ -32,13 +32,12 @@ const (
 // NATS's own pings and reconnects are off. Its pings wait behind data, so they would take a slow link
 // for a dead one; and in a cut its calls block on a lock that only closing the socket frees.
 type session struct {
-	link             *link
-	address          geoaddr.Address
-	socket           net.Conn
-	conn             *nats.Conn
-	unknownToPeer    bool // the region did not know ours when it answered
-	announcedVersion int  // the version that the link's users were last told of
-	current          atomic.Pointer[contactNode]
+	link          *link
+	address       geoaddr.Address
+	socket        net.Conn
+	conn          *nats.Conn
+	unknownToPeer bool // the region did not know ours when it answered
+	current       atomic.Pointer[contactNode]
 
 	pongs, receipts string // reply subjects
 	started         time.Time
@@ -212,30 +211,22 @@ func (s *session) close() {
 
 // run carries datagrams until the connection fails or falls silent, and then closes it.
 func (s *session) run(ctx context.Context) error {
-	ctx, cancel := context.WithCancel(ctx)
+	defer context.AfterFunc(ctx, func() { s.fail(errors.New("the link was closed")) })()
 	var writer sync.WaitGroup
 	defer writer.Wait()
 	defer s.close()
-	defer cancel()
-	writer.Go(func() { s.fail(s.write(ctx)) })
+	writer.Go(func() { s.fail(s.write(s.failed)) })
 
-	check := time.Tick(pingInterval)
-	for {
-		if now := s.version(); now != s.announcedVersion {
-			s.announcedVersion = now
+	for announced := 0; s.failed.Err() == nil; {
+		if now := s.version(); now != announced {
+			announced = now
 			s.link.onUp()
 		}
-		select {
-		case <-check:
-			if s.silence() > silenceLimit {
-				return fmt.Errorf("nothing was heard from it for %v", silenceLimit)
-			}
-		case <-s.failed.Done():
-			return context.Cause(s.failed)
-		case <-ctx.Done():
-			return errors.New("the link was closed")
+		if tasks.Sleep(s.failed, pingInterval) && s.silence() > silenceLimit {
+			s.fail(fmt.Errorf("nothing was heard from it for %v", silenceLimit))
 		}
 	}
+	return context.Cause(s.failed)
 }
 
 // adopt makes this the session of its link.

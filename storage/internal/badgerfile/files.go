@@ -194,14 +194,6 @@ func LoggedSize(value int) int64 {
 	return int64(4 + binary.PutUvarint(length[:], uint64(value)) + loggedKeySize + value + checksumSize)
 }
 
-// scanLog visits a log's records from an offset on, for as long as they are intact and visit takes
-// them. It returns where it stopped. A log that is missing is empty.
-func scanLog(path string, from int64, visit func(key, value []byte, offset, length int64) bool) (end int64, err error) {
-	return walkLog(path, from, func(key, value []byte, offset, length int64, sound bool) bool {
-		return sound && visit(key, value, offset, length)
-	})
-}
-
 // EachRecord visits the values in an instance's value logs, sound or not. A folder that is missing has none.
 func EachRecord(dir string, visit func(value []byte, sound bool) error) error {
 	paths, err := filesWithSuffix(dir, valueLogSuffix)
@@ -219,7 +211,7 @@ func EachRecord(dir string, visit func(value []byte, sound bool) error) error {
 }
 
 // walkLog goes from one record to the next by their lengths, and never searches, since a message may hold bytes that
-// pass for a record.
+// pass for a record. It returns where visit or the records stopped it. A log that is missing is empty.
 func walkLog(path string, from int64, visit func(key, value []byte, offset, length int64, sound bool) bool) (end int64, err error) {
 	file, err := os.Open(path)
 	if errors.Is(err, os.ErrNotExist) {

@@ -160,12 +160,12 @@ func (r Recovery) rebuildWAL() (int64, error) {
 }
 
 func readIndex(path string) (index []pointer, err error) {
-	_, err = scanLog(path, LogHeaderSize, func(key, value []byte, _, _ int64) bool {
-		if len(key) == loggedKeySize && len(value) == pointerSize { // the others mark a commit's end
+	_, err = walkLog(path, LogHeaderSize, func(key, value []byte, _, _ int64, sound bool) bool {
+		if sound && len(key) == loggedKeySize && len(value) == pointerSize { // the others mark a commit's end
 			word := binary.NativeEndian.Uint32
 			index = append(index, pointer{[loggedKeySize]byte(key), word(value), word(value[4:]), word(value[8:])})
 		}
-		return true
+		return sound
 	})
 	return index, err
 }
@@ -190,21 +190,25 @@ func extendIndex(dir string, index []pointer) ([]pointer, error) {
 		file, from = last.file, int64(last.offset)+int64(last.length)
 	}
 	for ; ; file, from = file+1, LogHeaderSize {
-		path := ValueLogPath(dir, int(file))
-		end, err := scanLog(path, from, func(key, _ []byte, offset, length int64) bool {
-			if len(key) == loggedKeySize {
-				index = append(index, pointer{[loggedKeySize]byte(key), file, uint32(length), uint32(offset)})
-			}
-			return len(key) == loggedKeySize
+		end, err := scanValueLog(dir, file, from, func(p pointer) bool {
+			index = append(index, p)
+			return true
 		})
 		// Only a finished file is followed by another, and it ends with its last record.
 		if err != nil || end <= valueLogSize {
 			return index, err
 		}
-		if info, err := os.Stat(path); err != nil || info.Size() != end {
+		if info, err := os.Stat(ValueLogPath(dir, int(file))); err != nil || info.Size() != end {
 			return index, nil
 		}
 	}
+}
+
+// scanValueLog is walkLog for as long as the records are intact.
+func scanValueLog(dir string, file uint32, from int64, visit func(pointer) bool) (end int64, err error) {
+	return walkLog(ValueLogPath(dir, int(file)), from, func(key, _ []byte, offset, length int64, sound bool) bool {
+		return sound && len(key) == loggedKeySize && visit(pointer{[loggedKeySize]byte(key), file, uint32(length), uint32(offset)})
+	})
 }
 
 func encodeIndex(index []pointer) []byte {
@@ -295,14 +299,14 @@ func findStrays(dir string, index []pointer) (strays []recordAfterDamage, gap in
 			from = int64(last.offset) + int64(last.length)
 			gap = before + from
 		}
-		asStray := func(key []byte, offset int64) (s recordAfterDamage, genuine bool) {
-			s = recordAfterDamage{pointer: pointer{key: [loggedKeySize]byte(key), file: file, offset: uint32(offset)}, at: before + offset}
+		asStray := func(p pointer) (s recordAfterDamage, genuine bool) {
+			s = recordAfterDamage{pointer: p, at: before + int64(p.offset)}
 			s.committedAt = int64(s.commit() - base)
 			return s, s.committedAt >= 0 && s.committedAt <= s.at && s.at-s.committedAt < maxCommitLogged
 		}
 		for file >= last.file {
 			start, err := searchLog(path, from, func(key []byte, offset int64) bool {
-				_, genuine := asStray(key, offset)
+				_, genuine := asStray(pointer{key: [loggedKeySize]byte(key), offset: uint32(offset)})
 				return genuine
 			})
 			if err != nil {
@@ -310,12 +314,8 @@ func findStrays(dir string, index []pointer) (strays []recordAfterDamage, gap in
 			} else if start < 0 {
 				break
 			}
-			end, err := scanLog(path, start, func(key, _ []byte, offset, length int64) bool {
-				if len(key) != loggedKeySize {
-					return false
-				}
-				s, genuine := asStray(key, offset)
-				s.length = uint32(length)
+			end, err := scanValueLog(dir, file, start, func(p pointer) bool {
+				s, genuine := asStray(p)
 				if genuine {
 					strays = append(strays, s)
 				}

@@ -185,20 +185,17 @@ func (c *Client) AbandonCopies(ctx context.Context, id int64) error {
 
 // Suspects returns the ledgers that may have entries with no sound copy. It makes one call to each bookie.
 func (c *Client) Suspects(ctx context.Context) []int64 {
-	bookies := c.watcher.snapshot().bookies
 	// One that does not answer shows in the shortfall.
-	reported, _ := tasks.Map(bookies, func(b bookieStatus) (ids []int64, err error) {
+	reported, _ := tasks.Map(c.watcher.up(), func(id bookie.ID) ([]int64, error) {
 		var answer auditResponse
-		if !b.down {
-			err = c.call(ctx, b.ID.Node(), suspectsMethod, auditFormat, auditRequest{}, &answer)
-		}
+		err := c.call(ctx, id.Node(), suspectsMethod, auditFormat, auditRequest{}, &answer)
 		return answer.Ledgers, err
 	})
 	suspects := slices.Concat(reported...)
 	for l := range c.known.all {
 		gone := 0
 		for _, member := range l.Members {
-			if !slices.ContainsFunc(bookies, func(b bookieStatus) bool { return b.ID == member }) {
+			if c.watcher.registration(member.Node()).ID != member {
 				gone++
 			}
 		}
