@@ -229,7 +229,7 @@ func (r *restorer) restoreDeliveryTimes(ctx context.Context, found []lostEntry) 
 	ls.mu.Lock()
 	for _, e := range found {
 		if r.segment != nil && !e.headerSound && e.Due > 0 {
-			ls.summary.schedule.Insert(e.Index, e.Due)
+			ls.summary.schedule.Add(e.Index, e.Due)
 			changed = true
 		}
 	}

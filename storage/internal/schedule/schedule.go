@@ -43,25 +43,14 @@ func (b *block) after(time int64) int {
 	return sort.Search(len(b.slots), func(i int) bool { return b.slots[i]>>offsetBits > time })
 }
 
-// Add records an entry, which must come after all that were added before.
+// Add records an entry at any index, unless it is recorded with that time already.
 func (s *Schedule) Add(index, time int64) {
-	offset := index % blockSize
-	if n := len(s.blocks); n == 0 || s.blocks[n-1].start != index-offset {
-		if n > 0 {
-			s.blocks[n-1].slots = slices.Clone(s.blocks[n-1].slots) // gives back the room to grow
-		}
-		s.blocks = append(s.blocks, block{start: index - offset})
-	}
-	b, time := &s.blocks[len(s.blocks)-1], min(time, latest)
-	b.slots = slices.Insert(b.slots, b.after(time), time<<offsetBits|offset)
-	s.end = index + 1
-}
-
-// Insert records an entry at any index, unless it is recorded with that time already.
-func (s *Schedule) Insert(index, time int64) {
 	offset := index % blockSize
 	at, found := slices.BinarySearchFunc(s.blocks, index-offset, func(b block, start int64) int { return cmp.Compare(b.start, start) })
 	if !found {
+		if at > 0 {
+			s.blocks[at-1].slots = slices.Clone(s.blocks[at-1].slots) // gives back the room to grow
+		}
 		s.blocks = slices.Insert(s.blocks, at, block{start: index - offset})
 	}
 	b, slot := &s.blocks[at], min(time, latest)<<offsetBits|offset
