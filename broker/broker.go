@@ -209,8 +209,8 @@ func (s *Server) startServices(ctx context.Context, o Options) (p registry.Optio
 // startFrontends starts what is built on the registry, and opens the ports.
 func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *stats.Collector) {
 	logger, budget := o.Logger, memory.Budget(o.MemoryBudget)
-	resolver := lookup.Start(s.topics)
-	s.below.add(resolver.Close)
+	resolver, stopResolver := lookup.Start(s.topics)
+	s.below.add(stopResolver)
 
 	maxMessageSize, keepAlive := cmp.Or(o.MaxMessageSize, 5<<20), cmp.Or(o.KeepAlive, 30*time.Second)
 	sockets := websocket.New(websocket.Options{

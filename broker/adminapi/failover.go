@@ -54,7 +54,6 @@ type Check struct {
 	Detail string      `json:"detail"`
 }
 
-// CheckResult is the verdict of a check.
 type CheckResult string
 
 // Only a check that has failed stops a move.

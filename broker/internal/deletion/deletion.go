@@ -89,7 +89,6 @@ func (r *Recorder) Record(ctx context.Context, name names.Topic, generation poli
 	if err := r.Directory.Refresh(ctx); err != nil {
 		return err
 	}
-	seen := map[string]uint64{}
 	switch ended := r.Catalog.Deletes.Generations(name).IsDeleted(generation); {
 	case ended && force:
 		// Clients that a forced delete threw out may have written this log while it went on. Peers
@@ -98,6 +97,7 @@ func (r *Recorder) Record(ctx context.Context, name names.Topic, generation poli
 	case ended, r.Catalog.Partitions.Count(name) > 0:
 		return nil // the name belongs to another topic by now
 	}
+	seen := map[string]uint64{}
 	for origin, mark := range log.Marks {
 		seen[originKey(origin)] = mark
 	}

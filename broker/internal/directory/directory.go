@@ -49,29 +49,27 @@ func (d *Directory) Close() { d.tasks.Stop() }
 // CheckServed refuses a topic whose namespace does not exist, or is not served in this region.
 func (d *Directory) CheckServed(ctx context.Context, name names.Topic) error {
 	return d.CheckWithRefresh(ctx, func() error {
-		namespace, exists := d.catalog.Namespaces.Get(name.Namespace)
-		if !exists {
-			return errNoNamespace(name.Namespace)
-		}
-		if !namespace.ServedIn(d.region) {
+		namespace, err := d.namespace(name.Namespace)
+		if err == nil && !namespace.ServedIn(d.region) {
 			return rules.ErrNotServed(name.Namespace, d.region)
 		}
-		return nil
+		return err
 	})
 }
 
 // CheckNamespace refuses a namespace that does not exist.
 func (d *Directory) CheckNamespace(ctx context.Context, name names.Namespace) error {
 	return d.CheckWithRefresh(ctx, func() error {
-		if _, exists := d.catalog.Namespaces.Get(name); !exists {
-			return errNoNamespace(name)
-		}
-		return nil
+		_, err := d.namespace(name)
+		return err
 	})
 }
 
-func errNoNamespace(name names.Namespace) error {
-	return errcode.NotFound.Errorf("namespace %s does not exist", name)
+func (d *Directory) namespace(name names.Namespace) (policy.Namespace, error) {
+	if namespace, exists := d.catalog.Namespaces.Get(name); exists {
+		return namespace, nil
+	}
+	return policy.Namespace{}, errcode.NotFound.Errorf("namespace %s does not exist", name)
 }
 
 // CheckCreatable refuses the name of a partitioned topic, or of a partition that its topic does not have.

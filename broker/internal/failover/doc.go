@@ -16,7 +16,7 @@
 //   - moveStep takes one step, by sending a regionQuery to each region and reading the regionState that comes back.
 //   - responder answers those queries, in whichever region they reach.
 //   - terminationAnnouncer tells the peers of a topic that is terminated here, so that it stays so after a move.
-//   - moveWatcher follows the catalog, and runs a driver for each unfinished move, which takes its steps unasked.
+//   - driver takes the steps of an unfinished move unasked. The Service follows the catalog, and runs one for each.
 //
 // # Invariants
 //

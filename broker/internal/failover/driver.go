@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/audit"
@@ -15,17 +14,6 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// moveWatcher acts on the moves that reach this node through the catalog, whichever region made them. It runs a driver
-// for each unfinished move, adds each move to the audit, and closes the clients that a move has left in the wrong
-// region.
-type moveWatcher struct {
-	*Options
-	running *tasks.Group
-
-	mu         sync.Mutex
-	namespaces map[names.Namespace]*watchedNamespace
-}
-
 type watchedNamespace struct {
 	state      policy.Failover
 	stopDriver context.CancelFunc // nil without one
@@ -33,37 +21,38 @@ type watchedNamespace struct {
 	clientsReturnedAt time.Time
 }
 
-func (w *moveWatcher) reconcileAll() {
-	all := w.Catalog.Failovers.All()
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	for name := range w.namespaces {
+func (s *Service) reconcileAll() {
+	all := s.Catalog.Failovers.All()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for name := range s.namespaces {
 		all[name] = policy.Failover{} // it may have been deleted
 	}
 	for name := range all {
-		w.reconcile(name)
+		s.reconcile(name)
 	}
 }
 
-// reconcile acts on what has changed in a namespace's failover state since the last call. w.mu is held.
-func (w *moveWatcher) reconcile(name names.Namespace) *watchedNamespace {
-	now, here := w.Catalog.Failovers.Get(name), w.Node.Region()
-	watched := w.namespaces[name]
+// reconcile acts on what has changed in a namespace's failover state since the last call. It runs a driver for an
+// unfinished move, adds each move to the audit, and closes the clients that a move has left in the wrong region. s.mu is held.
+func (s *Service) reconcile(name names.Namespace) *watchedNamespace {
+	now, here := s.Catalog.Failovers.Get(name), s.Node.Region()
+	watched := s.namespaces[name]
 	if watched == nil {
 		watched = &watchedNamespace{}
-		w.namespaces[name] = watched
+		s.namespaces[name] = watched
 	}
 	before := watched.state
 	watched.state = now
 
 	if now.LastMove != nil && (before.LastMove == nil || *before.LastMove != *now.LastMove) {
-		w.running.Go(func(ctx context.Context) { w.record(ctx, name, *now.LastMove) })
+		s.running.Go(func(ctx context.Context) { s.record(ctx, name, *now.LastMove) })
 	}
 	// A region that redirects its own clients has already closed them all, and redirects every lookup.
 	if now.Home(here) == here && slices.ContainsFunc(before.RegionsRedirectedTo(here), func(region string) bool { return now.Home(region) != here }) {
 		watched.clientsReturnedAt = time.Now()
 		if !before.Leaving(here) { // or the hand-over has closed them
-			w.running.Go(func(context.Context) { w.Topics.CloseClients(name) })
+			s.running.Go(func(context.Context) { s.Topics.CloseClients(name) })
 		}
 	}
 
@@ -73,25 +62,25 @@ func (w *moveWatcher) reconcile(name names.Namespace) *watchedNamespace {
 		watched.stopDriver = nil
 	}
 	if watched.stopDriver == nil && move != nil && (move.From == here || move.To == here) {
-		ctx, stop := context.WithCancel(w.running.Context())
+		ctx, stop := context.WithCancel(s.running.Context())
 		watched.stopDriver = stop
-		w.running.Go(func(context.Context) { (&driver{Options: w.Options, name: name, move: *move}).run(ctx) })
+		s.running.Go(func(context.Context) { (&driver{Options: &s.Options, name: name, move: *move}).run(ctx) })
 	}
 	if now.LastTarget == "" && now.LastMove == nil {
-		delete(w.namespaces, name)
+		delete(s.namespaces, name)
 	}
 	return watched
 }
 
 // record tries again for a while, since moves are made when things are broken.
-func (w *moveWatcher) record(ctx context.Context, name names.Namespace, report policy.MoveReport) {
+func (s *Service) record(ctx context.Context, name names.Namespace, report policy.MoveReport) {
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
 	err := tasks.Retry(ctx, tasks.Backoff{Min: time.Second, Max: time.Second}, func() error {
-		return errcode.Unavailable.Wrap(audit.Log{Node: w.Node}.RecordMove(ctx, name, report)) // a full store may have room again
+		return errcode.Unavailable.Wrap(audit.Log{Node: s.Node}.RecordMove(ctx, name, report)) // a full store may have room again
 	})
-	if err != nil && w.running.Context().Err() == nil {
-		w.Logger.Warn("a move could not be recorded", "namespace", name.String(), "move", report.String(), "error", err)
+	if err != nil && s.running.Context().Err() == nil {
+		s.Logger.Warn("a move could not be recorded", "namespace", name.String(), "move", report.String(), "error", err)
 	}
 }
 
@@ -99,9 +88,9 @@ func (w *moveWatcher) record(ctx context.Context, name names.Namespace, report p
 // A load balancer or DNS may have sent the client here in place of that region, so it should reconnect before its
 // lookup is answered.
 func (s *Service) ConnectionIsStale(name names.Namespace, opened time.Time) bool {
-	s.watcher.mu.Lock()
-	defer s.watcher.mu.Unlock()
-	return s.watcher.namespaces[name] != nil && opened.Before(s.watcher.reconcile(name).clientsReturnedAt)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.namespaces[name] != nil && opened.Before(s.reconcile(name).clientsReturnedAt)
 }
 
 // These count in units of [Options.Second].
@@ -190,9 +179,8 @@ func (d *driver) step(ctx context.Context) error {
 	}
 	ctx, cancel = context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
-	lease, _ := d.Leases.Status(d.name)
 	switch {
-	case lease.CutOff: // it could not serve the clients either way, and the majority may have moved them
+	case d.Leases.Status(d.name).CutOff: // it could not serve the clients either way, and the majority may have moved them
 	case d.inSource() && (over(d.failingSince, cancelAfter) || over(d.waitingSince, maxHandoverWait)), over(d.waitingSince, maxHandoverWaitInTarget):
 		return d.Catalog.Failovers.CancelMove(ctx, d.name, policy.MoveCause{Automatic: true, Reason: fmt.Sprintf("the hand-over was held up: %v", errors.Join(m.handoverErr, err))})
 	// Under autoFailover, only a majority may say that the source is lost.

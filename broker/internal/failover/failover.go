@@ -5,6 +5,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/adminapi"
@@ -29,32 +30,36 @@ type Options struct {
 	Second time.Duration
 }
 
-// Service is a broker's part in all moves. It takes the steps that this node is asked for, and reports on them.
+// Service is a broker's part in all moves. It takes the steps that this node is asked for, and reports on them. It also
+// acts on the moves that reach this node through the catalog, whichever region made them (driver.go).
 type Service struct {
 	Options
-	watcher *moveWatcher
+	running *tasks.Group
+
+	mu         sync.Mutex
+	namespaces map[names.Namespace]*watchedNamespace
 }
 
 // Start has the node answer other nodes' queries, and drive unfinished moves, until Close.
 func Start(o Options) *Service {
 	o.Second = cmp.Or(o.Second, time.Second)
-	running := tasks.NewGroup()
-	watcher := &moveWatcher{Options: &o, running: running, namespaces: map[names.Namespace]*watchedNamespace{}}
+	s := &Service{Options: o, running: tasks.NewGroup(), namespaces: map[names.Namespace]*watchedNamespace{}}
 	terminations := &terminationAnnouncer{Options: &o}
 	queries := &responder{Options: &o, terminations: terminations}
-	running.OnStop(
-		geo.HandleRPC(o.Links, terminationSubject, terminations.receive), o.Links.OnUp(terminations.linkUp),
+	s.running.OnStop(
+		geo.HandleRPC(o.Links, terminationSubject, terminations.receive),
+		o.Links.OnUp(func(string) { terminations.announced.Clear() }), // the peer may have been rebuilt
 		geo.HandleRPC(o.Links, regionSubject, queries.answerForRegion), geo.HandleRPC(o.Links, brokerSubject, queries.answerForBroker),
-		o.Catalog.Watch(func(policy.Change) { watcher.reconcileAll() }),
+		o.Catalog.Watch(func(policy.Change) { s.reconcileAll() }),
 	)
-	watcher.reconcileAll()
-	running.Every(o.Second, terminations.announceAll)
-	running.Every(o.Second, queries.forgetBarriers)
-	return &Service{o, watcher}
+	s.reconcileAll()
+	s.running.Every(o.Second, terminations.announceAll)
+	s.running.Every(o.Second, queries.forgetBarriers)
+	return s
 }
 
 // Close stops answering, and leaves the unfinished moves to other nodes.
-func (s *Service) Close() { s.watcher.running.Stop() }
+func (s *Service) Close() { s.running.Stop() }
 
 // Step takes a move as far as it goes in a few seconds. A caller that gives up does not interrupt it.
 func (s *Service) Step(ctx context.Context, namespace names.Namespace, request adminapi.MoveRequest) (adminapi.MoveProgress, error) {

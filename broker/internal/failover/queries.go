@@ -176,8 +176,7 @@ func (r *responder) answerForRegion(ctx context.Context, q regionQuery) (regionS
 		return regionState{}, err
 	}
 	whole := regionState{Topics: map[string]topicStatus{}, Unauthorized: r.authorizationFailures(q.ClientsToAuthorize), KeyFingerprints: r.Auth.KeyFingerprints()}
-	lease, _ := r.Leases.Status(namespace)
-	whole.NoMajority = lease.CutOff
+	whole.NoMajority = r.Leases.Status(namespace).CutOff
 	q.ClientsToAuthorize = nil
 	parts, failures := tasks.Gather(slices.Collect(maps.Keys(byOwner)), maxConcurrency, func(broker string) (regionState, error) {
 		own := q
@@ -227,7 +226,7 @@ func (r *responder) answerForBroker(ctx context.Context, q regionQuery) (regionS
 	if err != nil {
 		return regionState{}, err
 	}
-	if lease, _ := r.Leases.Status(namespace); q.RequireLease && !lease.Serving && r.Catalog.Failovers.Get(namespace).Term.Home == r.Node.Region() {
+	if q.RequireLease && !r.Leases.Status(namespace).Serving && r.Catalog.Failovers.Get(namespace).Term.Home == r.Node.Region() {
 		return regionState{}, errors.New("it is the home, and will serve once a majority of the regions has voted for it")
 	}
 	r.Topics.RefreshNamespace(namespace, q.DisconnectClients)

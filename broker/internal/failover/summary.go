@@ -39,7 +39,7 @@ func (s *Service) Summaries() (all []adminapi.FailoverSummary) {
 }
 
 func (s *Service) checkHome(summary *adminapi.FailoverSummary, name names.Namespace, term policy.Term) {
-	lease, _ := s.Leases.Status(name)
+	lease := s.Leases.Status(name)
 	summary.Automatic = true
 	summary.MajorityLost = lease.CutOff
 	summary.HomeSilent = lease.Majority && !lease.HomeAnswers

@@ -55,9 +55,6 @@ func (ts *terminationAnnouncer) announceAll(ctx context.Context) {
 	tasks.Each(slices.Collect(maps.Keys(due)), maxConcurrency, func(a announcement) { _ = ts.announce(ctx, a) })
 }
 
-// linkUp has the peers told again, since one may have been rebuilt.
-func (ts *terminationAnnouncer) linkUp(string) { ts.announced.Clear() }
-
 // announce does nothing unless the topic is terminated here, and the peer can be told and has not been.
 func (ts *terminationAnnouncer) announce(ctx context.Context, a announcement) error {
 	notice, peers := a.topic.Termination()

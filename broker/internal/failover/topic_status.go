@@ -55,7 +55,6 @@ type topicStatus struct {
 func (t topicStatus) awaitsAcks() bool { return t.Outstanding }
 func (t topicStatus) heldUp() bool     { return t.Waiting != "" && !t.CaughtUp }
 
-// subscriptionStatus describes a durable subscription.
 type subscriptionStatus struct {
 	Replicated bool `json:"replicated,omitempty"`
 	// Passed has the number up to which it needs no message any more.

@@ -203,13 +203,8 @@ func (k *Keeper) view(ctx context.Context) (view *lease.View, err error) {
 
 func (k *Keeper) writeDecisions(ctx context.Context) {
 	k.mu.Lock()
-	decisions := k.machine.Decisions(clock())
+	changes := k.machine.Decisions(clock())
 	k.mu.Unlock()
-	var changes []policy.TermChange
-	for _, d := range decisions {
-		name, _ := names.ParseNamespace(d.Namespace) // it came from the catalog
-		changes = append(changes, policy.TermChange{Namespace: name, Term: d.Term, TakeOver: d.TakeOver, Confirm: d.Confirm, Voters: d.Voters})
-	}
 	if err := k.Catalog.Terms.Change(ctx, changes); err != nil && ctx.Err() == nil {
 		k.Logger.Warn("could not record a decision under policy autoFailover", "namespaces", len(changes), "error", err)
 	}
@@ -238,11 +233,10 @@ type Status struct {
 	Serving bool
 }
 
-// Status reports false if the namespace lacks the policy, or got it a moment ago.
-func (k *Keeper) Status(name names.Namespace) (Status, bool) {
+// Status is zero if the namespace lacks the policy, or got it a moment ago.
+func (k *Keeper) Status(name names.Namespace) Status {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	s, known := k.machine.Status(clock(), name.String())
 	l := k.leases.latest[name.String()]
-	return Status{s, l != nil && !l.Over()}, known
+	return Status{k.machine.Status(clock(), name.String()), l != nil && !l.Over()}
 }

@@ -3,6 +3,9 @@ package lease
 import (
 	"slices"
 	"time"
+
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/policy"
 )
 
 // regionState is what this broker has heard of a region. Its times are those at which the requests were sent, so a
@@ -91,8 +94,8 @@ func (m *Machine) regionConfirms(now Time, name string, agrees func(*Reply) bool
 	return answered
 }
 
-// Decisions returns what is to be written to the catalog. Each is returned again until the view has it.
-func (m *Machine) Decisions(now Time) (all []Decision) {
+// Decisions returns the changes that the catalog is to take. Each is returned again until the view has it.
+func (m *Machine) Decisions(now Time) (all []policy.TermChange) {
 	m.updateQuorumTimes(now)
 	if !m.viewIsFresh(now) {
 		return nil
@@ -114,7 +117,7 @@ func (m *Machine) Decisions(now Time) (all []Decision) {
 			m.disabledRule == needMajorityToMove && findsSilent(m.self.Region)
 	}
 	for name, n := range m.namespaces {
-		d := Decision{Namespace: name, Term: n.Number}
+		d := policy.TermChange{Term: n.Number}
 		switch home := n.Home == m.self.Region; {
 		case !home && m.isSuccessor(now, n, lost):
 			d.TakeOver = true
@@ -126,6 +129,7 @@ func (m *Machine) Decisions(now Time) (all []Decision) {
 		default:
 			continue
 		}
+		d.Namespace, _ = names.ParseNamespace(name) // it came from the catalog
 		all = append(all, d)
 	}
 	return all

@@ -68,16 +68,6 @@ type View struct {
 	Brokers []string
 }
 
-// Decision is a change to a namespace's term that the catalog is to take, unless that term is over.
-type Decision struct {
-	Namespace string
-	Term      int
-	// TakeOver starts the next term, with this region as the home. Confirm makes a forced term an ordinary one, since a
-	// majority has voted for it. Voters, if any, replace the term's, so that a majority is one of a single list again.
-	TakeOver, Confirm bool
-	Voters            []string
-}
-
 // rule is a safety rule of the protocol. The simulation disables each in turn, to show that it is needed.
 type rule int
 

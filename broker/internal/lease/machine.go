@@ -158,11 +158,11 @@ type Status struct {
 	HomeAnswers bool
 }
 
-// Status reports false if the view lacks the namespace.
-func (m *Machine) Status(now Time, name string) (Status, bool) {
+// Status is zero if the view lacks the namespace.
+func (m *Machine) Status(now Time, name string) Status {
 	n := m.namespaces[name]
 	if n == nil {
-		return Status{}, false
+		return Status{}
 	}
 	reaches := func(region string) bool { return m.reaches(now, region) }
 	s := Status{Home: n.Home, Forced: n.Forced, Voters: m.view.Regions, Majority: m.majority(n.Term, reaches)}
@@ -176,7 +176,7 @@ func (m *Machine) Status(now Time, name string) (Status, bool) {
 	}
 	s.HomeSilent = now - heard
 	s.HomeAnswers = s.HomeSilent < maxNormalSilence
-	return s, true
+	return s
 }
 
 // lessDrift shortens a span by the drift margin, so that it ends on this node's clock before it does on the voter's.

@@ -329,11 +329,11 @@ func (w *world) send(from *broker, e Envelope) {
 
 func (w *world) decide(b *broker) {
 	decisions := b.machine.Decisions(w.clock(b))
-	slices.SortFunc(decisions, func(x, y Decision) int { return cmp.Compare(x.Namespace, y.Namespace) })
+	slices.SortFunc(decisions, func(x, y policy.TermChange) int { return cmp.Compare(x.Namespace.String(), y.Namespace.String()) })
 	for _, d := range decisions {
 		w.on(b, w.upTo(step), func() {
 			s := b.site
-			e := s.catalog.entries[d.Namespace]
+			e := s.catalog.entries[d.Namespace.String()]
 			if t := e.term(); s.noMetadata || t.Home == "" || t.Number != d.Term {
 				return
 			}
@@ -346,7 +346,7 @@ func (w *world) decide(b *broker) {
 			case d.Voters != nil:
 				e.voters, e.votersStamp = d.Voters, w.counter
 			}
-			s.catalog = s.catalog.with(d.Namespace, e)
+			s.catalog = s.catalog.with(d.Namespace.String(), e)
 		})
 	}
 }

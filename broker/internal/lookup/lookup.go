@@ -27,21 +27,18 @@ import (
 // Resolver answers clients' lookups, and those that other regions pass on.
 type Resolver struct {
 	registry.Options
-	topics   *registry.Registry
-	region   string
-	handlers *tasks.Group
+	topics *registry.Registry
+	region string
 }
 
-// Start answers other regions until Close.
-func Start(topics *registry.Registry) *Resolver {
-	r := &Resolver{Options: topics.Options, topics: topics, region: topics.Node.Region(), handlers: tasks.NewGroup()}
-	r.handlers.OnStop(geo.HandleRPC(r.Links, pinnedSubject, r.answerPinned),
+// Start answers other regions until stop is called.
+func Start(topics *registry.Registry) (_ *Resolver, stop func()) {
+	r := &Resolver{Options: topics.Options, topics: topics, region: topics.Node.Region()}
+	handlers := tasks.NewGroup()
+	handlers.OnStop(geo.HandleRPC(r.Links, pinnedSubject, r.answerPinned),
 		geo.HandleRPC(r.Links, topicsSubject, r.answerTopics), geo.HandleRPC(r.Links, schemaSubject, r.answerSchema))
-	return r
+	return r, handlers.Stop
 }
-
-// Close stops answering them.
-func (r *Resolver) Close() { r.handlers.Stop() }
 
 // Request is a client's lookup.
 type Request struct {
@@ -115,10 +112,7 @@ func (r *Resolver) RedirectRegion(ctx context.Context, name names.Topic, redirec
 	if redirected && home == here && f.Handover == nil && f.LastTarget != "" && len(f.RegionsRedirectedTo(here)) == 0 {
 		home = f.Home(f.LastTarget)
 	}
-	if home == here {
-		return region, false
-	}
-	return r.addressesOf(home), true
+	return r.addressesOf(home), home != here
 }
 
 // awaitHome returns the region that a lookup is to go to. While that is in doubt the lookup waits: a client that is
@@ -129,7 +123,7 @@ func (r *Resolver) awaitHome(ctx context.Context, namespace names.Namespace, red
 	defer cancel()
 	for here, came := r.region, time.Now(); ; {
 		f := r.Catalog.Failovers.Get(namespace)
-		status, _ := r.Leases.Status(namespace)
+		status := r.Leases.Status(namespace)
 		switch home := f.Home(here); {
 		case f.Term.Home == "":
 			return home
@@ -273,7 +267,7 @@ func (r *Resolver) RegionToAsk(ctx context.Context, namespace names.Namespace) E
 		return r.addressesOf(namespace.Region)
 	}
 	home := r.awaitHome(ctx, namespace, false)
-	status, _ := r.Leases.Status(namespace)
+	status := r.Leases.Status(namespace)
 	for _, region := range append([]string{home}, r.Catalog.Failovers.Get(namespace).Term.Regions...) {
 		if slices.Contains(status.Reachable, region) {
 			return r.addressesOf(region)

@@ -28,7 +28,7 @@ import (
 type Deletes struct {
 	*Options
 	reader *Reader
-	probe  *catalogProbe
+	probes sync.Map // of the *probeRound that are open
 }
 
 // Topic deletes a topic that has no partitions. Its namespace need not be served here: a region keeps the topics of a
@@ -54,7 +54,7 @@ func (o *Deletes) Topic(ctx context.Context, caller adminrpc.Caller, name names.
 	if err := o.removeLogs(ctx, caller, []names.Topic{name}, force); err != nil {
 		return nil, err
 	}
-	return o.probe.await(ctx, caller, name, peers), nil
+	return o.awaitRegions(ctx, caller, name, peers), nil
 }
 
 // removeLogs passes over the topics that have none, such as a partition that was never used.
@@ -96,7 +96,7 @@ func (o *Deletes) PartitionedTopic(ctx context.Context, caller adminrpc.Caller, 
 			return nil, err
 		}
 	}
-	return o.probe.await(ctx, caller, t.Name, peers), nil
+	return o.awaitRegions(ctx, caller, t.Name, peers), nil
 }
 
 func checkNoClients(name names.Topic, found stats.Topic) error {
@@ -124,7 +124,7 @@ func (o *Deletes) Namespace(ctx context.Context, caller adminrpc.Caller, name na
 	if err := remove(ctx, caller, name); err != nil {
 		return nil, err
 	}
-	return o.probe.await(ctx, caller, names.Topic{Persistent: true, Namespace: name}, regions), nil
+	return o.awaitRegions(ctx, caller, names.Topic{Persistent: true, Namespace: name}, regions), nil
 }
 
 // Tenant deletes a tenant that has no namespaces, or with force, all that it has.
@@ -139,7 +139,7 @@ func (o *Deletes) Tenant(ctx context.Context, caller adminrpc.Caller, t policy.T
 	if err := o.Catalog.Tenants.Delete(ctx, t.Name); err != nil {
 		return nil, err
 	}
-	return o.probe.await(ctx, caller, names.Topic{Persistent: true, Namespace: names.Namespace{Tenant: t.Name}}, t.Regions), nil
+	return o.awaitRegions(ctx, caller, names.Topic{Persistent: true, Namespace: names.Namespace{Tenant: t.Name}}, t.Regions), nil
 }
 
 func (o *Deletes) deleteEmptyNamespace(ctx context.Context, caller adminrpc.Caller, name names.Namespace) error {
@@ -216,7 +216,18 @@ type deleteCheck struct {
 
 // ServePeers answers what other regions ask before and after their own deletes, until the links close.
 func (o *Deletes) ServePeers() {
-	o.probe.listen()
+	o.Links.Handle(probeService, func(from geo.Address, records []byte) {
+		if o.Catalog.HasRecords(records) {
+			o.Links.Send(from, heldService, records)
+		}
+	})
+	o.Links.Handle(heldService, func(from geo.Address, records []byte) {
+		for open := range o.probes.Range {
+			if round := open.(*probeRound); bytes.Equal(round.records, records) {
+				round.answered.Store(from.Region, true)
+			}
+		}
+	})
 	geo.HandleRPC(o.Links, deleteCheckSubject, o.reasonToKeep)
 }
 
@@ -289,52 +300,32 @@ const (
 	probeTimeout  = 2 * time.Second
 )
 
-// catalogProbe finds out whether other regions' catalogs have some records, by sending them those records. A region
+// probeRound finds out whether other regions' catalogs have some records, by sending them those records. A region
 // sends them back if it has them all, and otherwise stays silent.
-type catalogProbe struct {
-	*Options
-	open sync.Map // of *probeRound
-}
-
 type probeRound struct {
 	records  []byte
 	answered sync.Map // of the regions' names
 }
 
-func (p *catalogProbe) listen() {
-	p.Links.Handle(probeService, func(from geo.Address, records []byte) {
-		if p.Catalog.HasRecords(records) {
-			p.Links.Send(from, heldService, records)
-		}
-	})
-	p.Links.Handle(heldService, func(from geo.Address, records []byte) {
-		for open := range p.open.Range {
-			if round := open.(*probeRound); bytes.Equal(round.records, records) {
-				round.answered.Store(from.Region, true)
-			}
-		}
-	})
-}
-
-// await probes other regions for the records of a topic, its namespace and its tenant, as far as the subject names
+// awaitRegions probes other regions for the records of a topic, its namespace and its tenant, as far as the subject names
 // those. It ends when all have answered, time is up, or none of the rest is reachable, and returns the rest.
-func (p *catalogProbe) await(ctx context.Context, caller adminrpc.Caller, subject names.Topic, regions []string) []string {
-	pending := slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(regions))), func(region string) bool { return region == p.Links.Self().Region })
+func (o *Deletes) awaitRegions(ctx context.Context, caller adminrpc.Caller, subject names.Topic, regions []string) []string {
+	pending := slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(regions))), func(region string) bool { return region == o.Links.Self().Region })
 	if len(pending) == 0 || caller.Forwarded {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	round := &probeRound{records: p.Catalog.ExportTopicRecords(subject)}
-	p.open.Store(round, true)
-	defer p.open.Delete(round)
+	round := &probeRound{records: o.Catalog.ExportTopicRecords(subject)}
+	o.probes.Store(round, true)
+	defer o.probes.Delete(round)
 	for {
 		for answered := range round.answered.Range {
 			pending = slices.DeleteFunc(pending, func(region string) bool { return region == answered })
 		}
 		asked := false
 		for _, region := range pending {
-			asked = p.Links.Send(geo.Address{Region: region}, probeService, round.records) || asked
+			asked = o.Links.Send(geo.Address{Region: region}, probeService, round.records) || asked
 		}
 		if !asked || !tasks.Sleep(ctx, probeInterval) {
 			return pending

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/errcode"
@@ -14,18 +15,14 @@ import (
 // Nodes takes nodes out of a region. Its operations return once every broker shows the change.
 type Nodes struct{ *Options }
 
-// listedNode is what these operations read of the answer to NodesRoute.
-type listedNode struct {
-	Name     string `json:"name"`
-	Draining bool   `json:"draining"`
-}
-
 // Drain starts moving a node's ledgers to others, or calls that off.
 func (o *Nodes) Drain(ctx context.Context, caller adminrpc.Caller, node cluster.NodeStatus, on bool) error {
 	if err := o.Storage.Drain(ctx, node.Name, on); err != nil {
 		return bookieRefusal("drain", node.Name, err)
 	}
-	adminrpc.AwaitVisible(ctx, o.RPC, caller, NodesRoute, func(nodes []listedNode) bool { return slices.Contains(nodes, listedNode{node.Name, on}) })
+	adminrpc.AwaitVisible(ctx, o.RPC, caller, NodesRoute, func(nodes []adminapi.Node) bool {
+		return slices.ContainsFunc(nodes, func(n adminapi.Node) bool { return n.Name == node.Name && n.Draining == on })
+	})
 	return nil
 }
 
@@ -43,8 +40,8 @@ func (o *Nodes) Remove(ctx context.Context, caller adminrpc.Caller, node cluster
 	} else if !found {
 		return errcode.NotFound.Errorf("region %s has no node %s", o.Node.Region(), node.Name)
 	}
-	adminrpc.AwaitVisible(ctx, o.RPC, caller, NodesRoute, func(nodes []listedNode) bool {
-		return !slices.ContainsFunc(nodes, func(n listedNode) bool { return n.Name == node.Name })
+	adminrpc.AwaitVisible(ctx, o.RPC, caller, NodesRoute, func(nodes []adminapi.Node) bool {
+		return !slices.ContainsFunc(nodes, func(n adminapi.Node) bool { return n.Name == node.Name })
 	})
 	return nil
 }

@@ -50,7 +50,7 @@ type Operations struct {
 // New returns the operations. Other regions are answered once [Deletes.ServePeers] is called.
 func New(o *Options) Operations {
 	reader := &Reader{o}
-	subscriptions, deletes := &Subscriptions{o, reader}, &Deletes{o, reader, &catalogProbe{Options: o}}
+	subscriptions, deletes := &Subscriptions{o, reader}, &Deletes{Options: o, reader: reader}
 	return Operations{
 		Reader: reader, Topics: &Topics{o, reader, subscriptions}, Subscriptions: subscriptions,
 		Namespaces: &Namespaces{o, deletes}, Deletes: deletes, Nodes: &Nodes{o},

@@ -6,6 +6,7 @@
 package quota
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"maps"
@@ -112,7 +113,6 @@ func (all *Tenants) Add(tenant string, t Topic) *Tenant {
 	return a
 }
 
-// Remove undoes Add.
 func (all *Tenants) Remove(a *Tenant, t Topic) {
 	all.mu.Lock()
 	defer all.mu.Unlock()
@@ -153,9 +153,8 @@ func (all *Tenants) Rebalance(context.Context) {
 		}
 		report[a.tenant] = u
 	}
-	if encoded, err := json.Marshal(report); err == nil {
-		all.report.Store(&encoded)
-	}
+	encoded, _ := json.Marshal(report) // numbers always encode
+	all.report.Store(&encoded)
 	for name, b := range all.distribute(own) {
 		all.node.Send(name, usageMethod, nil, func(reply []byte, err error) { all.recordReply(b, reply, err) })
 	}
@@ -205,10 +204,7 @@ func (all *Tenants) distribute(own map[*Tenant]*usage) (ask map[string]*brokerUs
 		return nil
 	}
 	for _, m := range all.node.OtherBrokers() {
-		b := before[m.Name]
-		if b == nil {
-			b = &brokerUsage{}
-		}
+		b := cmp.Or(before[m.Name], &brokerUsage{})
 		all.brokers[m.Name] = b
 		if !b.asking {
 			b.asking, ask[m.Name] = true, b

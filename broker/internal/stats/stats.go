@@ -8,6 +8,7 @@ package stats
 import (
 	"cmp"
 	"maps"
+	"math"
 	"slices"
 	"time"
 
@@ -15,6 +16,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/compaction"
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/replicator"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -53,7 +55,6 @@ type Client struct {
 	Metadata       map[string]string `json:"metadata"`
 }
 
-// Publisher describes a producer.
 type Publisher struct {
 	Client
 	ProducerName    string  `json:"producerName"`
@@ -135,7 +136,6 @@ type Keys struct {
 	DrainingHashes                []DrainingHash `json:"drainingHashes,omitempty"`
 }
 
-// DrainingHash is one draining slot.
 type DrainingHash struct {
 	Hash      int32 `json:"hash"`
 	UnackMsgs int64 `json:"unackMsgs"`
@@ -277,4 +277,216 @@ func ratio(a, b float64) float64 {
 		return 0
 	}
 	return a / b
+}
+
+// Sum describes partitions as one topic. A client is listed once for each partition that it uses.
+func Sum(all []Topic) Topic {
+	sum := Topic{
+		Publishers:    []Publisher{},
+		Subscriptions: map[string]Subscription{},
+		Replication:   map[string]Replication{},
+		Exposure:      adminapi.Exposure{OnlyHere: adminapi.NothingUnsent()},
+	}
+	for _, s := range all {
+		sum.Rates = sum.Rates.Plus(s.Rates)
+		sum.MsgInCounter += s.MsgInCounter
+		sum.BytesInCounter += s.BytesInCounter
+		sum.MsgOutCounter += s.MsgOutCounter
+		sum.BytesOutCounter += s.BytesOutCounter
+		sum.StorageSize += s.StorageSize
+		sum.BacklogSize += s.BacklogSize
+		sum.MemoryBytes += s.MemoryBytes
+		sum.BlockedOnMemory = max(sum.BlockedOnMemory, s.BlockedOnMemory)
+		sum.Evictions = sum.Evictions.Plus(s.Evictions)
+		sum.LastPublishTimestamp = max(sum.LastPublishTimestamp, s.LastPublishTimestamp)
+		if sum.CreationTimestamp == 0 || s.CreationTimestamp < sum.CreationTimestamp {
+			sum.CreationTimestamp = s.CreationTimestamp
+		}
+		sum.DeduplicationStatus = s.DeduplicationStatus
+		sum.Compaction.Removed += s.Compaction.Removed
+		sum.Compaction.Duration = max(sum.Compaction.Duration, s.Compaction.Duration)
+		sum.Compaction.Succeeded = max(sum.Compaction.Succeeded, s.Compaction.Succeeded)
+		sum.Compaction.Failed = max(sum.Compaction.Failed, s.Compaction.Failed)
+		sum.Publishers = append(sum.Publishers, s.Publishers...)
+		addByKey(sum.Subscriptions, s.Subscriptions, addSubscription)
+		sum.Exposure = sum.Exposure.Plus(s.Exposure)
+		addByKey(sum.Replication, s.Replication, addReplication)
+	}
+	sum.AverageMsgSize = ratio(sum.MsgThroughputIn, sum.MsgRateIn)
+	return sum
+}
+
+func addByKey[T any](sums, values map[string]T, add func(sum, value T) T) {
+	for key, value := range values {
+		if sum, seen := sums[key]; seen {
+			value = add(sum, value)
+		}
+		sums[key] = value
+	}
+}
+
+func addSubscription(sum, s Subscription) Subscription {
+	sum.MsgRateOut += s.MsgRateOut
+	sum.MsgThroughputOut += s.MsgThroughputOut
+	sum.MsgOutCounter += s.MsgOutCounter
+	sum.BytesOutCounter += s.BytesOutCounter
+	sum.MsgRateRedeliver += s.MsgRateRedeliver
+	sum.MessageAckRate += s.MessageAckRate
+	sum.UnackedMessages += s.UnackedMessages
+	sum.LastConsumedTimestamp = max(sum.LastConsumedTimestamp, s.LastConsumedTimestamp)
+	sum.LastAckedTimestamp = max(sum.LastAckedTimestamp, s.LastAckedTimestamp)
+	sum.LastFlowTimestamp = max(sum.LastFlowTimestamp, s.LastFlowTimestamp)
+	sum.MsgBacklog += s.MsgBacklog
+	sum.MsgDelayed += s.MsgDelayed
+	sum.MsgBacklogNoDelayed += s.MsgBacklogNoDelayed
+	sum.BacklogSize += s.BacklogSize
+	sum.AckedAhead += s.AckedAhead
+	sum.AckStateBytes += s.AckStateBytes
+	sum.RefusedAcks += s.RefusedAcks
+	sum.BlockedOnAckState = sum.BlockedOnAckState || s.BlockedOnAckState
+	sum.MsgRateExpired += s.MsgRateExpired
+	sum.TotalMsgExpired += s.TotalMsgExpired
+	sum.TotalMsgEvicted += s.TotalMsgEvicted
+	sum.TotalMsgDropped += s.TotalMsgDropped
+	sum.LastExpireTimestamp = max(sum.LastExpireTimestamp, s.LastExpireTimestamp)
+	sum.BlockedSubscriptionOnUnackedMsgs = sum.BlockedSubscriptionOnUnackedMsgs || s.BlockedSubscriptionOnUnackedMsgs
+	sum.IsReplicated = sum.IsReplicated && s.IsReplicated
+	sum.Replicated = sum.Replicated && s.Replicated
+	ackSync := map[string]AckSync{}
+	addByKey(ackSync, sum.AckSync, AckSync.worse)
+	addByKey(ackSync, s.AckSync, AckSync.worse)
+	sum.AckSync = ackSync
+	sum.Consumers = append(sum.Consumers, s.Consumers...)
+	return sum
+}
+
+func addReplication(sum, s Replication) Replication {
+	sum.Connected = sum.Connected && s.Connected
+	sum.ReplicationBacklog += s.ReplicationBacklog
+	sum.ReplicationDelayInSeconds = max(sum.ReplicationDelayInSeconds, s.ReplicationDelayInSeconds)
+	sum.Rates = sum.Rates.Plus(s.Rates)
+	sum.MsgInCount += s.MsgInCount
+	sum.BytesInCount += s.BytesInCount
+	sum.MsgOutCount += s.MsgOutCount
+	sum.BytesOutCount += s.BytesOutCount
+	sum.Lag = sum.Lag.Plus(s.Lag)
+	if sum.OldestAgeMillis == nil {
+		sum.ReplicationDelayInSeconds = -1
+	}
+	return sum
+}
+
+// AckSync says how far one other region is with a subscription's acks.
+type AckSync struct {
+	// Synced says that the region has confirmed every ack so far, and holds all of the backlog.
+	Synced bool `json:"synced"`
+	adminapi.BacklogShortfall
+	// The region has at least the acks up to this time. Both are null if it has confirmed nothing since the topic was loaded.
+	LastSyncTimestamp *int64   `json:"lastSyncTimestamp"`
+	SecondsSinceSync  *float64 `json:"secondsSinceSync"`
+	Waiting           string   `json:"waiting,omitempty"`
+}
+
+// worse combines the stats of two partitions for one region.
+func (s AckSync) worse(other AckSync) AckSync {
+	s.Synced = s.Synced && other.Synced
+	s.Waiting = cmp.Or(s.Waiting, other.Waiting)
+	s.BacklogShortfall = s.Plus(other.BacklogShortfall)
+	if other.LastSyncTimestamp == nil || (s.LastSyncTimestamp != nil && *other.LastSyncTimestamp < *s.LastSyncTimestamp) {
+		s.LastSyncTimestamp, s.SecondsSinceSync = other.LastSyncTimestamp, other.SecondsSinceSync
+	}
+	return s
+}
+
+// acksOf says how far a region is with one subscription, by itself and as a term of a sum.
+func acksOf(status replicator.AckStatus, missing storage.MissingBacklog, now time.Time) (AckSync, adminapi.AckLag) {
+	shortfall := adminapi.BacklogShortfall{MissingBacklog: missing.Entries, LostBacklog: missing.Lost}
+	s := AckSync{Synced: status.CaughtUp && missing == storage.MissingBacklog{}, Waiting: status.Waiting, BacklogShortfall: shortfall}
+	lag := adminapi.AckLag{ReplicatedSubscriptions: 1, BacklogShortfall: shortfall}
+	if at := status.Synced; !at.IsZero() {
+		s.LastSyncTimestamp, s.SecondsSinceSync = new(at.UnixMilli()), new(max(now.Sub(at), 0).Round(time.Millisecond).Seconds())
+		lag.AcksAgeMillis = new(max(now.UnixMilli()-at.UnixMilli(), 0))
+	}
+	if status.CaughtUp {
+		lag.AcksAgeMillis = new(int64)
+	}
+	if !s.Synced {
+		lag.UnsyncedSubscriptions = 1
+	}
+	return s, lag
+}
+
+func peerStats(peer topic.Peer) Replication {
+	r := Replication{
+		Connected: peer.Connected, ReplicationBacklog: peer.Backlog, ReplicationDelayInSeconds: -1, // Pulsar's field cannot be null
+		Rates:      adminapi.Rates{MsgRateIn: peer.In.MessageRate, MsgThroughputIn: peer.In.ByteRate, MsgRateOut: peer.Out.MessageRate, MsgThroughputOut: peer.Out.ByteRate},
+		MsgInCount: peer.In.Messages, BytesInCount: peer.In.Bytes, MsgOutCount: peer.Out.Messages, BytesOutCount: peer.Out.Bytes,
+		Lag: adminapi.Lag{RelayBacklog: peer.RelayBacklog, Relaying: peer.Relaying, Skipped: peer.Skipped, Waiting: peer.Waiting, Missing: peer.Missing},
+	}
+	r.AcksAgeMillis = new(int64)
+	if peer.Measured {
+		r.Unsent = adminapi.Unsent{BacklogMessages: &peer.BacklogMessages, BacklogBytes: &peer.BacklogBytes, OldestAgeMillis: new(peer.Delay.Milliseconds())}
+		r.ReplicationDelayInSeconds = int64(peer.Delay / time.Second)
+	}
+	if peer.Incoming >= 0 {
+		r.IncomingBacklog = &peer.Incoming
+	}
+	return r
+}
+
+// ReplicationOf returns the parts of a Topic that concern other regions. Acks has the replicated subscriptions, by name
+// and then by peer.
+func ReplicationOf(t *topic.Topic, now time.Time) (peers map[string]Replication, e adminapi.Exposure, acks map[string]map[string]AckSync) {
+	log, replicated := t.Log(), t.Replica().Subscriptions()
+	comparison := log.UnreplicatedCounter.CompareWithPeers()
+	peers, acks = map[string]Replication{}, map[string]map[string]AckSync{}
+	e = adminapi.Exposure{OnlyHere: adminapi.NothingUnsent(), ReceiptsWaiting: t.Producers().ReceiptsWaiting()}
+	least := int64(math.MaxInt64)
+	for region, peer := range t.Peers(now) {
+		peers[region] = peerStats(peer)
+		if peer.Backlog < least {
+			least, e.OnlyHere = peer.Backlog, peers[region].Unsent
+		}
+	}
+	for _, skipped := range log.Replication.Skipped() {
+		e.ReplicationSkipped += skipped
+	}
+	// What a region keeps to itself in the topic of its policies is no application's message.
+	exposed := len(peers) > 0 && !t.Rules().System
+	if exposed {
+		e.OnlyHere = e.OnlyHere.Plus(keptHere(log, comparison, now))
+	}
+	for _, sub := range t.Subscriptions().All() {
+		cursor, name := sub.Cursor(), sub.Cursor().Name()
+		statuses := replicated.AckStatuses(name)
+		if statuses != nil {
+			acks[name] = map[string]AckSync{}
+		}
+		for region, status := range statuses {
+			one, lag := acksOf(status, comparison.MissingBacklog(cursor, region), now)
+			acks[name][region] = one
+			if peer, listed := peers[region]; listed {
+				peer.AckLag = peer.AckLag.Plus(lag)
+				peers[region] = peer
+			}
+		}
+		if exposed && cursor.Durable() && !replicated.Confirmed(name) {
+			e.SubscriptionsOnlyHere++
+			e.BacklogOnlyHere += cursor.Backlog()
+		}
+	}
+	return peers, e, acks
+}
+
+// keptHere measures the messages that are only here, apart from the backlog of the peer that is least behind.
+func keptHere(log *storage.Log, comparison storage.PeerComparison, now time.Time) adminapi.Unsent {
+	count, oldest, known := log.UnreplicatedCounter.Count(comparison)
+	if !known {
+		return adminapi.Unsent{}
+	}
+	var age int64
+	if oldest > 0 {
+		age = max(now.UnixMilli()-oldest, 0)
+	}
+	return adminapi.Unsent{BacklogMessages: &count.Messages, BacklogBytes: &count.Bytes, OldestAgeMillis: &age}
 }

@@ -106,10 +106,9 @@ func (c *collector) collect(ctx context.Context) (left bool, err error) {
 		if err != nil {
 			return true, err
 		}
-		slices.Sort(needed)
 		var spent []policy.Tombstone
 		for i, t := range tombstones {
-			if _, is := slices.BinarySearch(needed, i); !is {
+			if !slices.Contains(needed, i) {
 				spent = append(spent, t)
 			}
 		}
