@@ -5,6 +5,7 @@
 package acks
 
 import (
+	"encoding/binary"
 	"fmt"
 	"iter"
 	"maps"
@@ -156,14 +157,9 @@ func (s *Set) Changes() []byte {
 
 func (s *Set) encode(above *roaring64.Bitmap, partial []int64) []byte {
 	data := AppendBitmap(stored.AppendInt(nil, s.floor), above)
-	data = stored.AppendInt(data, int64(len(partial)))
-	for _, index := range partial {
-		data = stored.AppendInts(data, index, int64(len(s.partial[index])))
-		for _, word := range s.partial[index] {
-			data = stored.AppendInt(data, int64(word))
-		}
-	}
-	return data
+	return stored.AppendList(data, partial, func(dst []byte, index int64) []byte {
+		return stored.AppendList(stored.AppendInt(dst, index), s.partial[index], binary.AppendUvarint)
+	})
 }
 
 // Merge adds what Whole or Changes encoded.
@@ -177,10 +173,7 @@ func (s *Set) Merge(data []byte) error {
 	s.AckBelow(floor)
 	s.AckAll(above)
 	for range fields.Count() {
-		index, remaining := fields.Int(), make([]uint64, fields.Count())
-		for i := range remaining {
-			remaining[i] = fields.Uint()
-		}
+		index, remaining := fields.Int(), stored.ReadList(&fields, fields.Uint)
 		if fields.Err() == nil {
 			s.AckPart(index, remaining)
 		}

@@ -193,18 +193,13 @@ func readQuery(f *stored.Fields) Query {
 
 func appendContents(dst []byte, h volume.Contents) []byte {
 	dst = stored.AppendBool(stored.AppendInts(dst, h.Confirmed.Entries, h.Confirmed.Bytes), h.Unchecked)
-	dst = stored.AppendInt(dst, int64(len(h.Ranges)))
-	for _, r := range h.Ranges {
-		dst = stored.AppendInts(dst, r.First, r.End)
-	}
+	dst = stored.AppendList(dst, h.Ranges, func(dst []byte, r volume.Range) []byte { return stored.AppendInts(dst, r.First, r.End) })
 	return stored.AppendBool(dst, h.Doubtful)
 }
 
 func readContents(f *stored.Fields) volume.Contents {
 	h := volume.Contents{Confirmed: readPoint(f), Unchecked: f.Bool()}
-	for range f.Count() {
-		h.Ranges = append(h.Ranges, volume.Range{First: f.Int(), End: f.Int()})
-	}
+	h.Ranges = stored.ReadList(f, func() volume.Range { return volume.Range{First: f.Int(), End: f.Int()} })
 	// A bookie that does not say vouches for no gap.
 	h.Doubtful = len(f.Rest()) == 0 || f.Bool()
 	return h

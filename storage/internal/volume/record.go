@@ -74,11 +74,7 @@ func writeRecord(path string, data []byte) error {
 }
 
 func appendRanges(dst []byte, rs ranges) []byte {
-	dst = stored.AppendInt(dst, int64(len(rs)))
-	for _, r := range rs {
-		dst = stored.AppendInts(dst, r.First, r.End-r.First)
-	}
-	return dst
+	return stored.AppendList(dst, rs, func(dst []byte, r Range) []byte { return stored.AppendInts(dst, r.First, r.End-r.First) })
 }
 
 // decoder reads a body, which is of unsigned varints. After a mistake it returns zeros, and finish reports it.

@@ -43,10 +43,8 @@ func (v *volume) readSeal() error {
 		return err
 	}
 	d := decoder{Fields: stored.Read(body)}
-	bytes, files := d.Int(), make([]fileInfo, d.Count())
-	for i := range files {
-		files[i] = fileInfo{name: d.Text(), size: d.Int(), checksum: uint32(d.Int())}
-	}
+	bytes := d.Int()
+	files := stored.ReadList(&d.Fields, func() fileInfo { return fileInfo{name: d.Text(), size: d.Int(), checksum: uint32(d.Int())} })
 	extents, live := map[int64]*ledgerExtent{}, int64(0)
 	for range d.Count() {
 		ext := &ledgerExtent{volume: v, ledger: d.Int(), bytes: d.Int(), confirmed: Point{d.Int(), d.Int()}}
