@@ -11,7 +11,7 @@
     <dependency>
       <groupId>org.apache.kafka</groupId>
       <artifactId>kafka_2.13</artifactId>
-      <version>${peer.version}</version>
+      <version>${jars.version}</version>
     </dependency>
     <dependency>
       <groupId>org.apache.logging.log4j</groupId>

@@ -2,8 +2,9 @@ package main
 
 import (
 	"context"
-	"fmt"
 	"net/http"
+
+	"github.com/geminga-mq/geminga/testbed/internal/jvm"
 )
 
 // pulsarServer is Apache Pulsar's standalone: a broker, a bookie and their metadata in one JVM, which is its smallest form.
@@ -27,28 +28,18 @@ func startPulsar(ctx context.Context, classPath, dir string, _ shape) (_ server,
 
 func (p *pulsarServer) start(ctx context.Context, classPath string) error {
 	node := p.peerNodes[0]
-	config, err := node.configure(
-		"clusterName=standalone", "bindAddress=127.0.0.1", "advertisedAddress=127.0.0.1", "listeningInterface=lo", "allowLoopback=true",
-		fmt.Sprint("brokerServicePort=", node.port(0)), fmt.Sprint("webServicePort=", node.port(1)),
-		"managedLedgerDefaultEnsembleSize=1", "managedLedgerDefaultWriteQuorum=1", "managedLedgerDefaultAckQuorum=1",
+	args, err := jvm.Pulsar{
+		ClassPath: classPath, Dir: node.dir, BrokerPort: node.port(0), HTTPPort: node.port(1), BookiePort: node.port(2),
 		// The bookie is set as in a cluster, which syncs its journal before each receipt.
-		"journalSyncData=true", "journalWriteData=true", "journalMaxGroupWaitMSec=1", "journalFlushWhenQueueEmpty=true",
-		"ledgerStorageClass=org.apache.bookkeeper.bookie.storage.ldb.DbLedgerStorage", "flushInterval=60000",
-		"diskUsageThreshold=0.99", "diskUsageWarnThreshold=0.99",
-	)
+		Settings: []string{
+			"journalSyncData=true", "journalWriteData=true", "journalMaxGroupWaitMSec=1", "journalFlushWhenQueueEmpty=true",
+			"ledgerStorageClass=org.apache.bookkeeper.bookie.storage.ldb.DbLedgerStorage", "flushInterval=60000",
+		},
+		Options: []string{"-Xms2g", "-Xmx2g", "-XX:MaxDirectMemorySize=4g", "-XX:+UseG1GC"},
+	}.Configure()
 	if err != nil {
 		return err
 	}
-	args := []string{
-		"-Xms2g", "-Xmx2g", "-XX:MaxDirectMemorySize=4g", "-XX:+UseG1GC", "-Djava.net.preferIPv4Stack=true", "-Djava.io.tmpdir=" + node.dir,
-		"-Dio.netty.tryReflectionSetAccessible=true",
-	}
-	// Without these, Netty and BookKeeper fall back to slower ways.
-	for _, pkg := range []string{"java.base/java.io", "java.base/java.nio", "java.base/java.util.zip", "java.base/jdk.internal.misc", "java.base/jdk.internal.platform", "java.base/sun.net", "java.management/sun.management"} {
-		args = append(args, "--add-opens", pkg+"=ALL-UNNAMED")
-	}
-	args = append(args, "-cp", classPath, "org.apache.pulsar.PulsarStandaloneStarter", "--config", config,
-		"--bookkeeper-port", fmt.Sprint(node.port(2)), "--no-functions-worker", "--no-stream-storage")
 	if err := node.start("java", args...); err != nil {
 		return err
 	}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/geminga-mq/geminga/testbed/internal/jvm"
 	"github.com/geminga-mq/geminga/testbed/internal/load"
 )
 
@@ -76,7 +77,7 @@ const (
 )
 
 func allSystems() []*system {
-	installKafka, installPulsar := mavenInstaller("kafka", "Apache Kafka", "4.4.0"), mavenInstaller("pulsar", "Apache Pulsar", "4.2.4")
+	installKafka, installPulsar := mavenInstaller("Apache Kafka", kafkaJars), mavenInstaller("Apache Pulsar", jvm.PulsarJars)
 	return []*system{
 		{name: ours, title: "Geminga", modes: []mode{batched}, filling: batched, install: installGeminga, start: startGeminga},
 		{name: jetStream, title: "JetStream, default", modes: []mode{async, fastBatch, atomicBatch}, filling: fastBatch, install: installNATS, start: natsStarter(false)},

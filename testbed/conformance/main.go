@@ -1,8 +1,9 @@
 // Conformance runs stock Pulsar clients against Geminga, and prints how many of their tests pass.
 //
-//	go run ./testbed/conformance                    every suite
+//	go run ./testbed/conformance                    the quick part
+//	go run ./testbed/conformance -all               every suite, whole
 //	go run ./testbed/conformance -run Seek go       the tests of one suite whose names match
-//	go run ./testbed/conformance failover-time      a benchmark, which is no part of "every suite"
+//	go run ./testbed/conformance failover-time      a benchmark, which is no part of -all
 //
 // It exits with 1 if a test fails or does not run, and with 2 for wrong usage.
 package main
@@ -28,6 +29,7 @@ type options struct {
 	cache       string
 	parallel    int
 	rounds      int
+	quick       bool // only the quick part of each suite
 	hostNetwork bool
 	list        bool
 	verbose     bool
@@ -65,6 +67,7 @@ func parseOptions() (o options, err error) {
 		userCache = filepath.Join(userCache, "geminga-conformance")
 	}
 	pattern := flag.String("run", "", "run only the tests whose names match this `regexp`")
+	all := flag.Bool("all", false, "run every suite whole, and not only the quick part")
 	flag.StringVar(&o.geminga, "geminga", "", "the `binary` to test (default: built from this checkout)")
 	flag.StringVar(&o.cache, "cache", userCache, "the `folder` in which clients are installed")
 	flag.IntVar(&o.parallel, "parallel", 4, "how many shards of a suite run at once, each with servers of its own")
@@ -95,7 +98,8 @@ func parseOptions() (o options, err error) {
 		o.suites = append(o.suites, s)
 	}
 	if o.suites == nil {
-		o.suites = slices.DeleteFunc(slices.Clone(suites), func(s suite) bool { return s.onRequest })
+		o.quick = !*all
+		o.suites = slices.DeleteFunc(slices.Clone(suites), func(s suite) bool { return s.onRequest || s.slow && o.quick })
 	}
 	switch {
 	case o.cache == "":

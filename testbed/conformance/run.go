@@ -43,6 +43,9 @@ func conform(ctx context.Context, o options) (err error) {
 			return fmt.Errorf("%s: %w", s.name, err)
 		}
 		p = p.narrow(o.run.MatchString)
+		if o.quick && s.quick != nil {
+			p = p.narrow(s.quick.MatchString)
+		}
 		if len(p.tests) > 0 {
 			scores = append(scores, &score{suite: s, plan: p})
 		}

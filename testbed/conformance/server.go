@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"time"
 
@@ -19,16 +20,17 @@ const (
 	pulsarURL = "pulsar://localhost:6650"
 	httpURL   = "http://localhost:8080"
 
-	startTimeout = 2 * time.Minute
+	startTimeout = 4 * time.Minute
 	stopGrace    = time.Minute
 )
 
 var loopback = &http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: time.Minute}
 
-// A server is a geminga process that runs until its shard ends.
+// A server is a process that runs until its shard ends.
 type server struct {
 	*process.Process
-	log string
+	log     string
+	foreign bool // it is not Geminga, so how it stops is not judged
 }
 
 // startStandalone starts `geminga standalone` on empty data, with the given configuration file's text.
@@ -43,20 +45,34 @@ func (s *shard) startStandalone(ctx context.Context, configuration string) error
 
 // startServer runs geminga with the given arguments, and waits until it is ready.
 func (s *shard) startServer(ctx context.Context, ready func() bool, args ...string) error {
-	if !s.Isolated && len(s.servers) == 0 {
-		// Otherwise the tests could reach somebody's own broker, and change it.
-		for _, port := range []int{6650, 6651, 8080, 8081, 8443} {
-			if err := ports.Free(port); err != nil {
-				return err
-			}
+	if !slices.ContainsFunc(s.servers, func(earlier *server) bool { return !earlier.foreign }) {
+		if err := s.ensureFree(6650, 6651, 8080, 8081, 8443); err != nil {
+			return err
 		}
 	}
+	return s.serve(ctx, new(server), exec.Command(s.Geminga, args...), ready)
+}
+
+// ensureFree keeps tests that have no network of their own from reaching somebody's broker, and changing it.
+func (s *shard) ensureFree(wanted ...int) error {
+	if s.Isolated {
+		return nil
+	}
+	for _, port := range wanted {
+		if err := ports.Free(port); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *shard) serve(ctx context.Context, started *server, cmd *exec.Cmd, ready func() bool) error {
 	name := fmt.Sprint("server-", len(s.servers)+1)
-	child, err := s.spawn(name, exec.Command(s.Geminga, args...))
+	child, err := s.spawn(name, cmd)
 	if err != nil {
 		return err
 	}
-	started := &server{Process: child, log: s.path(name + ".log")}
+	started.Process, started.log = child, s.path(name+".log")
 	s.servers = append(s.servers, started)
 
 	ctx, cancel := context.WithTimeoutCause(ctx, startTimeout, fmt.Errorf("%s did not serve within %v; see %s", name, startTimeout, started.log))
@@ -75,6 +91,10 @@ func (s *shard) startServer(ctx context.Context, ready func() bool, args ...stri
 
 // stop returns an error if the server had ended by itself, or does not stop cleanly.
 func (s *server) stop() error {
+	if s.foreign && s.Alive() {
+		s.Kill()
+		return nil
+	}
 	if err := s.Stop(stopGrace); err != nil {
 		log, _ := os.ReadFile(s.log) // it only adds detail
 		return fmt.Errorf("a server ended badly (%w); %s ends:\n%s", err, s.log, lastLines(string(log), 20))

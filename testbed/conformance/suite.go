@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"regexp"
 	"strings"
 )
 
@@ -27,6 +28,10 @@ type suite struct {
 	run func(context.Context, *shard) error
 	// onRequest says that it runs only if it is named.
 	onRequest bool
+	// slow says that it runs only with -all, or if it is named.
+	slow bool
+	// quick matches the tests that run even without -all or the suite's name. Nil means all of them.
+	quick *regexp.Regexp
 	// testsPerShard is the most that one call of run is given. Zero means all.
 	testsPerShard int
 	// racy says, for each test that can fail against a faultless broker, what in its source makes it so.

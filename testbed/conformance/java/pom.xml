@@ -11,7 +11,7 @@
     <dependency>
       <groupId>org.apache.pulsar</groupId>
       <artifactId>pulsar-client</artifactId>
-      <version>${pulsar.version}</version>
+      <version>${jars.version}</version>
     </dependency>
     <dependency>
       <groupId>org.slf4j</groupId>
@@ -33,7 +33,7 @@
         <dependency>
           <groupId>org.apache.pulsar</groupId>
           <artifactId>pulsar-client-admin</artifactId>
-          <version>${pulsar.version}</version>
+          <version>${jars.version}</version>
         </dependency>
       </dependencies>
     </profile>

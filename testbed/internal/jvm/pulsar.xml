@@ -3,7 +3,7 @@
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>geminga</groupId>
-  <artifactId>bench-pulsar</artifactId>
+  <artifactId>pulsar-server</artifactId>
   <version>0</version>
   <packaging>pom</packaging>
 
@@ -13,7 +13,7 @@
       <dependency>
         <groupId>org.apache.pulsar</groupId>
         <artifactId>pulsar</artifactId>
-        <version>${peer.version}</version>
+        <version>${jars.version}</version>
         <type>pom</type>
         <scope>import</scope>
       </dependency>
@@ -24,7 +24,7 @@
     <dependency>
       <groupId>org.apache.pulsar</groupId>
       <artifactId>pulsar-broker</artifactId>
-      <version>${peer.version}</version>
+      <version>${jars.version}</version>
     </dependency>
   </dependencies>
 </project>
