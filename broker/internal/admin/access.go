@@ -42,8 +42,7 @@ func (r *request) role() string { return r.caller.NameIn(r.pathValues["tenant"])
 
 // authorizer decides who a caller is, and whether it has a permission.
 type authorizer struct {
-	finder
-	auth    *auth.Authenticator
+	*services
 	issuers auth.Issuers // nil on a node that is no broker
 }
 
@@ -57,7 +56,7 @@ func (h *authorizer) authorize(r *request, needs permission, fresh bool) error {
 		return err
 	}
 	if fresh {
-		if err := h.catalog.Refresh(r.ctx); err != nil {
+		if err := h.Catalog.Refresh(r.ctx); err != nil {
 			return err
 		}
 	}
@@ -69,7 +68,7 @@ func (h *authorizer) authorize(r *request, needs permission, fresh bool) error {
 	if allowed || err != nil {
 		return err
 	}
-	if needs == tenantAdmin && h.auth.RevealsMissingTenants() {
+	if needs == tenantAdmin && h.Auth.RevealsMissingTenants() {
 		if _, err := h.findTenant(r); err != nil {
 			return err
 		}
@@ -96,11 +95,11 @@ func (h *authorizer) authenticate(r *request) (err error) {
 		credentials.Method, credentials.Secret = auth.Password, auth.Secret(user+":"+password)
 	} else if scheme, token, _ := strings.Cut(header, " "); strings.EqualFold(scheme, "Bearer") {
 		credentials.Method, credentials.Secret = auth.Token, auth.Secret(token)
-	} else if header != "" && h.auth != nil {
+	} else if header != "" && h.Auth != nil {
 		return errcode.Unauthenticated.Errorf(`the Authorization header should be "Bearer" and a token, or "Basic" and user:password in base64`)
 	}
 	r.credentials = credentials
-	r.caller.Identity, err = h.auth.Authenticate(r.ctx, credentials, h.issuers)
+	r.caller.Identity, err = h.Auth.Authenticate(r.ctx, credentials, h.issuers)
 	if err != nil && !errors.Is(err, auth.ErrUnavailable) {
 		return errcode.Unauthenticated.Wrap(err)
 	}
@@ -120,29 +119,29 @@ func (h *authorizer) allows(r *request, needs permission) (bool, error) {
 	case mayMonitor:
 		return who.ReadsMetrics || len(h.tenantsOf(r)) > 0, nil
 	case tenantAdmin:
-		return h.catalog.Permissions.Administers(who, r.pathValues["tenant"]), nil
+		return h.Catalog.Permissions.Administers(who, r.pathValues["tenant"]), nil
 	case mayList:
 		namespace, err := r.namespace()
-		return err == nil && h.catalog.Permissions.MayList(who, namespace), err
+		return err == nil && h.Catalog.Permissions.MayList(who, namespace), err
 	case mayLookUp:
 		name, err := r.topic()
-		return err == nil && h.catalog.Permissions.May(who, name, policy.Produce, policy.Consume), err
+		return err == nil && h.Catalog.Permissions.May(who, name, policy.Produce, policy.Consume), err
 	case mayProduce:
 		name, err := r.topic()
-		return err == nil && h.catalog.Permissions.May(who, name, policy.Produce), err
+		return err == nil && h.Catalog.Permissions.May(who, name, policy.Produce), err
 	case mayConsume:
 		name, err := r.topic()
 		if _, named := r.pathValues["subscription"]; err != nil || !named {
-			return err == nil && h.catalog.Permissions.May(who, name, policy.Consume), err
+			return err == nil && h.Catalog.Permissions.May(who, name, policy.Consume), err
 		}
 		subscription, err := r.subscription()
-		return err == nil && h.catalog.Permissions.MaySubscribe(who, name, subscription), err
+		return err == nil && h.Catalog.Permissions.MaySubscribe(who, name, subscription), err
 	}
 	return false, nil
 }
 
 // permissionHandlers serve the grants on namespaces, topics and subscriptions.
-type permissionHandlers struct{ finder }
+type permissionHandlers struct{ *services }
 
 func (h *permissionHandlers) routes() []route {
 	const ofNamespace, ofTopic = ops.NamespacePath + "/permissions", ops.TopicPath + "/permissions"
@@ -198,7 +197,7 @@ func (h *permissionHandlers) changeGrant(r *request, namespace names.Namespace) 
 	if err != nil {
 		return nil, err
 	}
-	return nil, h.catalog.Permissions.Grant(r.ctx, namespace, r.grantee(), granted)
+	return nil, h.Catalog.Permissions.Grant(r.ctx, namespace, r.grantee(), granted)
 }
 
 func (h *permissionHandlers) grantSubscription(r *request, namespace names.Namespace) (any, error) {
@@ -207,7 +206,7 @@ func (h *permissionHandlers) grantSubscription(r *request, namespace names.Names
 	if err := cmp.Or(badName, r.decode(&roles, `["billing"]`)); err != nil {
 		return nil, err
 	}
-	return nil, h.catalog.Permissions.GrantSubscription(r.ctx, namespace, subscription, roles)
+	return nil, h.Catalog.Permissions.GrantSubscription(r.ctx, namespace, subscription, roles)
 }
 
 func (h *permissionHandlers) revokeSubscription(r *request, namespace names.Namespace) (any, error) {
@@ -215,7 +214,7 @@ func (h *permissionHandlers) revokeSubscription(r *request, namespace names.Name
 	if err != nil {
 		return nil, err
 	}
-	return nil, h.catalog.Permissions.RevokeSubscription(r.ctx, namespace, subscription, r.grantee())
+	return nil, h.Catalog.Permissions.RevokeSubscription(r.ctx, namespace, subscription, r.grantee())
 }
 
 func (h *permissionHandlers) setSubscriptionAuthMode(r *request, namespace names.Namespace) (any, error) {
@@ -225,14 +224,14 @@ func (h *permissionHandlers) setSubscriptionAuthMode(r *request, namespace names
 	if err := cmp.Or(badBody, mode.UnmarshalText([]byte(name))); err != nil {
 		return nil, err
 	}
-	return nil, h.catalog.Permissions.SetPrefixedSubscriptions(r.ctx, namespace, bool(mode))
+	return nil, h.Catalog.Permissions.SetPrefixedSubscriptions(r.ctx, namespace, bool(mode))
 }
 
 // getTopicGrants includes the namespace's, as Pulsar does.
 func (h *permissionHandlers) getTopicGrants(r *request, name names.Topic) (any, error) {
 	n, err := h.findNamespace(r)
 	all := nonNilMap(maps.Clone(n.Grants.Roles))
-	for role, granted := range h.catalog.Permissions.TopicGrants(name) {
+	for role, granted := range h.Catalog.Permissions.TopicGrants(name) {
 		all[role] = slices.Compact(slices.Sorted(slices.Values(slices.Concat(all[role], granted))))
 	}
 	return all, err
@@ -245,8 +244,8 @@ func (h *permissionHandlers) changeTopicGrant(r *request, name names.Topic) (any
 		return nil, err
 	}
 	// Success would say that the role has lost the topic.
-	if role := r.grantee(); r.Method == http.MethodDelete && h.catalog.Permissions.TopicGrants(name)[role] == nil && n.Grants.Roles[role] != nil {
+	if role := r.grantee(); r.Method == http.MethodDelete && h.Catalog.Permissions.TopicGrants(name)[role] == nil && n.Grants.Roles[role] != nil {
 		return nil, errcode.Invalid.Errorf("role %q has its permissions on the namespace, not on the topic: revoke them there", role)
 	}
-	return nil, h.catalog.Permissions.GrantTopic(r.ctx, name, r.grantee(), granted)
+	return nil, h.Catalog.Permissions.GrantTopic(r.ctx, name, r.grantee(), granted)
 }

@@ -12,8 +12,6 @@ import (
 	dto "github.com/prometheus/client_model/go"
 
 	"github.com/geminga-mq/geminga/broker/adminapi"
-	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
-	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/errcode"
@@ -22,12 +20,7 @@ import (
 )
 
 // brokerHandlers serve Pulsar's view of a region's brokers, their dynamic settings, and the stats of the one that answers.
-type brokerHandlers struct {
-	finder
-	registry *registry.Registry
-	rpc      *adminrpc.Client
-	metrics  metricsSource
-}
+type brokerHandlers struct{ *services }
 
 func (h *brokerHandlers) routes() []route {
 	const path, settings = v2 + "/brokers", v2 + "/brokers/configuration"
@@ -56,40 +49,40 @@ func (h *brokerHandlers) routes() []route {
 
 // getLeader names the first broker that is up. None leads, but tools need every node to name the same one.
 func (h *brokerHandlers) getLeader(*request) (any, error) {
-	brokers := h.node.LiveBrokers()
+	brokers := h.Node.LiveBrokers()
 	if len(brokers) == 0 {
-		return nil, errcode.NotFound.Errorf("region %s has no broker up", h.node.Region())
+		return nil, errcode.NotFound.Errorf("region %s has no broker up", h.Node.Region())
 	}
 	return jsonObject{"brokerId": brokerID(brokers[0]), "serviceUrl": cmp.Or(brokers[0].HTTP, brokers[0].HTTPS)}, nil
 }
 
 func (h *brokerHandlers) checkQuotas(r *request) (any, error) {
-	h.registry.CheckPolicies(r.ctx, time.Now())
+	h.Topics.CheckPolicies(r.ctx, time.Now())
 	return nil, r.ctx.Err()
 }
 
 func (h *brokerHandlers) listSettings(*request) (any, error) {
-	_, inForce := h.catalog.Defaults.Settings()
+	_, inForce := h.Catalog.Defaults.Settings()
 	return slices.Sorted(maps.Keys(inForce)), nil
 }
 
 func (h *brokerHandlers) getSettingOverrides(*request) (any, error) {
-	given, _ := h.catalog.Defaults.Settings()
+	given, _ := h.Catalog.Defaults.Settings()
 	return given, nil
 }
 
 func (h *brokerHandlers) getEffectiveSettings(*request) (any, error) {
-	_, inForce := h.catalog.Defaults.Settings()
+	_, inForce := h.Catalog.Defaults.Settings()
 	return inForce, nil
 }
 
 // setSetting answers 200, unlike every other write. Programs written for Pulsar check that.
 func (h *brokerHandlers) setSetting(r *request) (any, error) {
-	return plainText(""), h.catalog.Defaults.Set(r.ctx, r.pathValues["setting"], new(r.pathValues["value"]))
+	return plainText(""), h.Catalog.Defaults.Set(r.ctx, r.pathValues["setting"], new(r.pathValues["value"]))
 }
 
 func (h *brokerHandlers) resetSetting(r *request) (any, error) {
-	return nil, h.catalog.Defaults.Set(r.ctx, r.pathValues["setting"], nil)
+	return nil, h.Catalog.Defaults.Set(r.ctx, r.pathValues["setting"], nil)
 }
 
 // brokerID names a broker by the host and port of its HTTP address, as Pulsar does.
@@ -101,17 +94,17 @@ func brokerID(m cluster.Member) string {
 // checkOwnRegion refuses a path that names another region than this one.
 func (h *brokerHandlers) checkOwnRegion(r *request) error {
 	name, given := r.pathValues["cluster"]
-	if !given || name == h.node.Region() {
+	if !given || name == h.Node.Region() {
 		return nil
 	}
 	if _, err := h.findRegion(r); err != nil {
 		return err
 	}
-	return errcode.Unsupported.Errorf("region %s knows only its own brokers: ask region %s", h.node.Region(), name)
+	return errcode.Unsupported.Errorf("region %s knows only its own brokers: ask region %s", h.Node.Region(), name)
 }
 
 func (h *brokerHandlers) listBrokers(r *request) (any, error) {
-	return listOf(h.node.LiveBrokers(), brokerID), h.checkOwnRegion(r)
+	return listOf(h.Node.LiveBrokers(), brokerID), h.checkOwnRegion(r)
 }
 
 // listOwnedBundles takes a broker's id, or its node's name.
@@ -119,7 +112,7 @@ func (h *brokerHandlers) listOwnedBundles(r *request) (any, error) {
 	if err := h.checkOwnRegion(r); err != nil {
 		return nil, err
 	}
-	name, registered := r.pathValues["broker"], h.node.RegisteredNodes()
+	name, registered := r.pathValues["broker"], h.Node.RegisteredNodes()
 	if i := slices.IndexFunc(registered, func(n cluster.NodeStatus) bool { return brokerID(n.Member) == name }); i >= 0 {
 		name = registered[i].Name
 	}
@@ -128,7 +121,7 @@ func (h *brokerHandlers) listOwnedBundles(r *request) (any, error) {
 		return nil, err
 	}
 	owned := jsonObject{}
-	for bundle, owner := range h.ownership.Owners() {
+	for bundle, owner := range h.Ownership.Owners() {
 		if owner == node.Name {
 			owned[bundle.Namespace+"/"+bundle.String()] = jsonObject{"broker_assignment": "shared", "is_controlled": false, "is_active": node.Alive}
 		}
@@ -143,7 +136,7 @@ type metricGroup struct {
 
 // getMetricsAsJSON gives the counters and gauges of /metrics, grouped by their labels.
 func (h *brokerHandlers) getMetricsAsJSON(*request) (any, error) {
-	families, err := h.metrics.gather()
+	families, err := h.gatherMetrics()
 	if err != nil {
 		return nil, err
 	}
@@ -171,13 +164,13 @@ func (h *brokerHandlers) getMetricsAsJSON(*request) (any, error) {
 // localTopicStats returns the stats of this broker's topics, by bundle.
 func (h *brokerHandlers) localTopicStats() map[cluster.Bundle]map[names.Topic]stats.Topic {
 	all, bundles := map[cluster.Bundle]map[names.Topic]stats.Topic{}, map[string][]cluster.Bundle{}
-	for bundle, owner := range h.ownership.Owners() {
-		if owner == h.node.Self().Name {
+	for bundle, owner := range h.Ownership.Owners() {
+		if owner == h.Node.Self().Name {
 			all[bundle] = map[names.Topic]stats.Topic{}
 			bundles[bundle.Namespace] = append(bundles[bundle.Namespace], bundle)
 		}
 	}
-	for _, t := range h.registry.Loaded() {
+	for _, t := range h.Topics.Loaded() {
 		for _, bundle := range bundles[t.Name().Namespace.String()] {
 			if bundle.Contains(t.Name().String()) {
 				all[bundle][t.Name()] = stats.Of(t)
@@ -192,8 +185,7 @@ func (h *brokerHandlers) getLocalTopicStats(*request) (any, error) {
 	root := jsonObject{}
 	for bundle, topics := range h.localTopicStats() {
 		for name, state := range topics {
-			domain, _, _ := strings.Cut(name.String(), ":")
-			root.child(bundle.Namespace).child(bundle.String()).child(domain)[name.String()] = state
+			root.child(bundle.Namespace).child(bundle.String()).child(name.Domain())[name.String()] = state
 		}
 	}
 	return root, nil
@@ -223,7 +215,7 @@ func (t *traffic) add(s stats.Topic) {
 }
 
 func (h *brokerHandlers) getLoadReport(*request) (any, error) {
-	self, err := h.nodeCalled(h.node.Self().Name)
+	self, err := h.nodeCalled(h.Node.Self().Name)
 	var total traffic
 	byBundle := map[string]traffic{}
 	for bundle, topics := range h.localTopicStats() {

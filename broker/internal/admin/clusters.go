@@ -14,17 +14,24 @@ import (
 
 const clusterPath = v2 + "/clusters/{cluster}"
 
-// clusterHandlers serve the catalog's regions, which Pulsar's API calls clusters.
-type clusterHandlers struct{ finder }
+// clusterHandlers serve the catalog's regions, which Pulsar's API calls clusters, and their namespace isolation policies.
+type clusterHandlers struct{ *services }
 
 func (h *clusterHandlers) routes() []route {
+	const isolation = clusterPath + "/namespaceIsolationPolicies"
 	return []route{
 		on(get+v2+"/clusters", authenticated, h.listClusters),
-		on(get+clusterPath, superuser, h.getCluster),
-		on(put+clusterPath, superuser, store((*request).region, h.catalog.Regions.Create), secretBody),
+		on(get+clusterPath, superuser, with(h.findRegion, h.getCluster)),
+		on(put+clusterPath, superuser, store((*request).region, h.Catalog.Regions.Create), secretBody),
 		on(post+clusterPath, superuser, with((*request).region, h.updateCluster), secretBody),
 		on(del+clusterPath, superuser, with((*request).regionName, h.deleteCluster), secretBody),
 		on(post+del+gemingaV1+"/regions/{cluster}/retirement", superuser, with((*request).regionName, h.retireRegion), allowedWhenFull),
+		on(get+isolation, superuser, with(h.findRegion, h.listIsolationPolicies)),
+		on(get+isolation+"/brokers", superuser, with(h.findRegion, h.listIsolatedBrokers)),
+		on(get+isolation+"/brokers/{broker}", superuser, with(h.findRegion, h.getIsolatedBroker)),
+		on(get+isolation+"/{policy}", superuser, with(h.findRegion, h.getIsolationPolicy)),
+		on(post+isolation+"/{policy}", superuser, h.setIsolationPolicy),
+		on(del+isolation+"/{policy}", superuser, h.removeIsolationPolicy),
 	}
 }
 
@@ -64,28 +71,27 @@ func checkClientURL(key, text, usual, other string) error {
 }
 
 func (h *clusterHandlers) listClusters(*request) (any, error) {
-	return nonNilSlice(h.catalog.Regions.Names()), nil
+	return nonNilSlice(h.Catalog.Regions.Names()), nil
 }
 
-func (h *clusterHandlers) getCluster(r *request) (any, error) {
-	region, err := h.findRegion(r)
+func (h *clusterHandlers) getCluster(r *request, region policy.Region) (any, error) {
 	region.Geo = nonNilSlice(region.Geo)
 	described := clusterObject(&region)
 	if len(region.PeerClusters) == 0 {
 		delete(described, "peerClusterNames")
 	}
-	return described, err
+	return described, nil
 }
 
 func (h *clusterHandlers) updateCluster(r *request, region policy.Region) (any, error) {
 	if r.hasNoBody() {
 		return nil, errcode.Invalid.Errorf(`this request needs a body, such as {"serviceUrl": "http://host:8080"}`)
 	}
-	return nil, h.catalog.Regions.Update(r.ctx, region)
+	return nil, h.Catalog.Regions.Update(r.ctx, region)
 }
 
 func (h *clusterHandlers) deleteCluster(r *request, name string) (any, error) {
-	err := h.catalog.Regions.Delete(r.ctx, name)
+	err := h.Catalog.Regions.Delete(r.ctx, name)
 	if errcode.Of(err) == errcode.Conflict {
 		return nil, errcode.Invalid.Wrap(err) // Pulsar's status here, unlike for tenants
 	}
@@ -94,25 +100,10 @@ func (h *clusterHandlers) deleteCluster(r *request, name string) (any, error) {
 
 // retireRegion gives a region up on POST, and takes it back on DELETE.
 func (h *clusterHandlers) retireRegion(r *request, name string) (any, error) {
-	return nil, h.catalog.Regions.SetRetired(r.ctx, name, r.Method == http.MethodPost)
+	return nil, h.Catalog.Regions.SetRetired(r.ctx, name, r.Method == http.MethodPost)
 }
 
 const minAvailable = "min_available"
-
-// isolationHandlers serve a region's namespace isolation policies.
-type isolationHandlers struct{ finder }
-
-func (h *isolationHandlers) routes() []route {
-	const path = clusterPath + "/namespaceIsolationPolicies"
-	return []route{
-		on(get+path, superuser, h.listIsolationPolicies),
-		on(get+path+"/brokers", superuser, h.listIsolatedBrokers),
-		on(get+path+"/brokers/{broker}", superuser, h.getIsolatedBroker),
-		on(get+path+"/{policy}", superuser, h.getIsolationPolicy),
-		on(post+path+"/{policy}", superuser, h.setIsolationPolicy),
-		on(del+path+"/{policy}", superuser, h.removeIsolationPolicy),
-	}
-}
 
 func isolationObject(p *policy.IsolationPolicy, failoverType *string) jsonObject {
 	return jsonObject{
@@ -126,25 +117,23 @@ func describeIsolation(p policy.IsolationPolicy) jsonObject {
 	return isolationObject(&p, new(minAvailable))
 }
 
-func (h *isolationHandlers) listIsolationPolicies(r *request) (any, error) {
-	region, err := h.findRegion(r)
+func (h *clusterHandlers) listIsolationPolicies(r *request, region policy.Region) (any, error) {
 	all := jsonObject{}
-	for name, p := range h.catalog.Isolation.List(region.Name) {
+	for name, p := range h.Catalog.Isolation.List(region.Name) {
 		all[name] = describeIsolation(p)
 	}
-	return all, err
+	return all, nil
 }
 
-func (h *isolationHandlers) getIsolationPolicy(r *request) (any, error) {
-	region, err := h.findRegion(r)
-	p, ok := h.catalog.Isolation.List(region.Name)[r.pathValues["policy"]]
-	if err == nil && !ok {
-		err = errcode.NotFound.Errorf("region %s has no isolation policy %.200q", region.Name, r.pathValues["policy"])
+func (h *clusterHandlers) getIsolationPolicy(r *request, region policy.Region) (any, error) {
+	p, ok := h.Catalog.Isolation.List(region.Name)[r.pathValues["policy"]]
+	if !ok {
+		return nil, errcode.NotFound.Errorf("region %s has no isolation policy %.200q", region.Name, r.pathValues["policy"])
 	}
-	return describeIsolation(p), err
+	return describeIsolation(p), nil
 }
 
-func (h *isolationHandlers) setIsolationPolicy(r *request) (any, error) {
+func (h *clusterHandlers) setIsolationPolicy(r *request) (any, error) {
 	var p policy.IsolationPolicy
 	var failoverType string
 	known := isolationObject(&p, &failoverType)
@@ -157,11 +146,11 @@ func (h *isolationHandlers) setIsolationPolicy(r *request) (any, error) {
 	case r.pathValues["policy"] == "brokers":
 		return nil, errcode.Invalid.Errorf("an isolation policy cannot be named brokers, which is the path of a list")
 	}
-	return nil, h.catalog.Isolation.Set(r.ctx, r.pathValues["cluster"], r.pathValues["policy"], &p)
+	return nil, h.Catalog.Isolation.Set(r.ctx, r.pathValues["cluster"], r.pathValues["policy"], &p)
 }
 
-func (h *isolationHandlers) removeIsolationPolicy(r *request) (any, error) {
-	return nil, h.catalog.Isolation.Set(r.ctx, r.pathValues["cluster"], r.pathValues["policy"], nil)
+func (h *clusterHandlers) removeIsolationPolicy(r *request) (any, error) {
+	return nil, h.Catalog.Isolation.Set(r.ctx, r.pathValues["cluster"], r.pathValues["policy"], nil)
 }
 
 type isolatedBroker struct {
@@ -171,9 +160,9 @@ type isolatedBroker struct {
 	Namespaces []string `json:"namespaceRegex"`
 }
 
-func (h *isolationHandlers) describeIsolatedBroker(region, node string) isolatedBroker {
+func (h *clusterHandlers) describeIsolatedBroker(region, node string) isolatedBroker {
 	broker := isolatedBroker{Name: node, Namespaces: []string{}}
-	policies := h.catalog.Isolation.List(region)
+	policies := h.Catalog.Isolation.List(region)
 	for _, name := range slices.Sorted(maps.Keys(policies)) {
 		if primary, secondary := policies[name].Matches(node); primary || secondary {
 			broker.Policy = cmp.Or(broker.Policy, name)
@@ -184,29 +173,27 @@ func (h *isolationHandlers) describeIsolatedBroker(region, node string) isolated
 	return broker
 }
 
-func (h *isolationHandlers) getIsolatedBroker(r *request) (any, error) {
-	region, err := h.findRegion(r)
-	return h.describeIsolatedBroker(region.Name, r.pathValues["broker"]), err
+func (h *clusterHandlers) getIsolatedBroker(r *request, region policy.Region) (any, error) {
+	return h.describeIsolatedBroker(region.Name, r.pathValues["broker"]), nil
 }
 
-func (h *isolationHandlers) listIsolatedBrokers(r *request) (any, error) {
-	region, err := h.findRegion(r)
-	if err == nil && region.Name != h.node.Region() {
-		err = errcode.Invalid.Errorf("only region %s knows its brokers: ask there", region.Name)
+func (h *clusterHandlers) listIsolatedBrokers(r *request, region policy.Region) (any, error) {
+	if region.Name != h.Node.Region() {
+		return nil, errcode.Invalid.Errorf("only region %s knows its brokers: ask there", region.Name)
 	}
 	brokers := []isolatedBroker{}
-	for _, member := range h.node.Members() {
+	for _, member := range h.Node.Members() {
 		if member.Pulsar != "" || member.PulsarTLS != "" {
 			brokers = append(brokers, h.describeIsolatedBroker(region.Name, member.Name))
 		}
 	}
-	return brokers, err
+	return brokers, nil
 }
 
 // hintHandlers serve the hints for Pulsar's load manager: peer clusters, failure domains, anti-affinity groups and
 // resource quotas. Bundles are placed by measured load and isolation policies here, so these are only stored, for the
 // tools that set them.
-type hintHandlers struct{ finder }
+type hintHandlers struct{ *services }
 
 func (h *hintHandlers) routes() []route {
 	const (
@@ -216,7 +203,7 @@ func (h *hintHandlers) routes() []route {
 	)
 	return []route{
 		on(get+clusterPath+"/peers", superuser, show(h.findRegion, func(r policy.Region) any { return nonNilSlice(r.PeerClusters) })),
-		on(post+clusterPath+"/peers", superuser, h.setPeers),
+		on(post+clusterPath+"/peers", superuser, with(h.findRegion, h.setPeers)),
 		on(get+domains, superuser, h.listDomains),
 		on(get+domains+"/{domain}", superuser, h.getDomain),
 		on(post+domains+"/{domain}", superuser, h.setDomain),
@@ -225,25 +212,21 @@ func (h *hintHandlers) routes() []route {
 		on(post+quotas, superuser, h.changeResourceQuota),
 		on(get+bundleQuota, superuser, h.getResourceQuota),
 		on(post+del+bundleQuota, superuser, h.changeResourceQuota, auditedWithSection),
-		on(get+v2+"/namespaces/{cluster}/antiAffinity/{group}", anyAdmin, h.listAntiAffinityGroup),
+		on(get+v2+"/namespaces/{cluster}/antiAffinity/{group}", anyAdmin, with(h.findRegion, h.listAntiAffinityGroup)),
 	}
 }
 
-func (h *hintHandlers) setPeers(r *request) (any, error) {
-	region, err := h.findRegion(r)
+func (h *hintHandlers) setPeers(r *request, region policy.Region) (any, error) {
 	region.PeerClusters = []string{}
-	if err == nil && !r.hasNoBody() {
-		err = r.decode(&region.PeerClusters, regionsExample)
-	}
-	if err != nil {
+	if err := r.decode(&region.PeerClusters, regionsExample); err != nil && !r.hasNoBody() {
 		return nil, err
 	}
 	for _, peer := range region.PeerClusters {
-		if _, known := h.catalog.Regions.Get(peer); !known || peer == region.Name {
+		if _, known := h.Catalog.Regions.Get(peer); !known || peer == region.Name {
 			return nil, errcode.Invalid.Errorf("%.200q cannot be a peer of %s: it must be another region, which exists", peer, region.Name)
 		}
 	}
-	return nil, h.catalog.Regions.Update(r.ctx, region)
+	return nil, h.Catalog.Regions.Update(r.ctx, region)
 }
 
 type failureDomain struct {
@@ -251,7 +234,7 @@ type failureDomain struct {
 }
 
 func (h *hintHandlers) failureDomains(r *request) policy.FieldSet {
-	return h.catalog.Regions.FieldSet(r.pathValues["cluster"], "failureDomain")
+	return h.Catalog.Regions.FieldSet(r.pathValues["cluster"], "failureDomain")
 }
 
 func (h *hintHandlers) listDomains(r *request) (any, error) { return h.failureDomains(r).Values() }
@@ -301,13 +284,13 @@ var pulsarDefaultQuota = json.RawMessage(`{"msgRateIn":40,"msgRateOut":120,"band
 // resourceQuota returns where the quota is kept that the path names: a bundle's, or this region's default.
 func (h *hintHandlers) resourceQuota(r *request) (quotas policy.FieldSet, name string, err error) {
 	if _, ofBundle := r.pathValues["bundle"]; !ofBundle {
-		return h.catalog.Regions.FieldSet(h.node.Region(), resourceQuotaKind), defaultQuota, nil
+		return h.Catalog.Regions.FieldSet(h.Node.Region(), resourceQuotaKind), defaultQuota, nil
 	}
 	scope, err := h.findScope(r, errcode.Invalid)
 	if err != nil {
 		return quotas, "", err
 	}
-	return h.catalog.Namespaces.FieldSet(scope.Namespace, resourceQuotaKind), scope.Bundle.String(), nil
+	return h.Catalog.Namespaces.FieldSet(scope.Namespace, resourceQuotaKind), scope.Bundle.String(), nil
 }
 
 func (h *hintHandlers) getResourceQuota(r *request) (any, error) {
@@ -315,11 +298,10 @@ func (h *hintHandlers) getResourceQuota(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	own, err := quotas.Values()
-	if own[name] != nil || err != nil {
+	if own, err := quotas.Values(); own[name] != nil || err != nil {
 		return own[name], err
 	}
-	regional, err := h.catalog.Regions.FieldSet(h.node.Region(), resourceQuotaKind).Values()
+	regional, err := h.Catalog.Regions.FieldSet(h.Node.Region(), resourceQuotaKind).Values()
 	if regional[defaultQuota] != nil {
 		return regional[defaultQuota], err
 	}
@@ -351,15 +333,12 @@ func (h *hintHandlers) changeResourceQuota(r *request) (any, error) {
 	return nil, quotas.Set(r.ctx, name, quota)
 }
 
-func (h *hintHandlers) listAntiAffinityGroup(r *request) (any, error) {
-	region, err := h.findRegion(r)
+func (h *hintHandlers) listAntiAffinityGroup(r *request, region policy.Region) (any, error) {
 	members := []string{}
-	for _, tenant := range h.tenantsOf(r) {
-		for _, name := range h.catalog.Namespaces.Names(tenant) {
-			if n, _ := h.catalog.Namespaces.Get(name); n.AntiAffinityGroup != nil && *n.AntiAffinityGroup == r.pathValues["group"] && n.ServedIn(region.Name) {
-				members = append(members, name.String())
-			}
+	for _, n := range h.namespacesOf(h.tenantsOf(r)) {
+		if n.AntiAffinityGroup != nil && *n.AntiAffinityGroup == r.pathValues["group"] && n.ServedIn(region.Name) {
+			members = append(members, n.Name.String())
 		}
 	}
-	return members, err
+	return members, nil
 }

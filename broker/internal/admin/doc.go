@@ -9,7 +9,7 @@
 //   - A request holds the path's values, the body and the caller. The router matches its route, authorises it, calls the
 //     handler and audits a change.
 //   - Each resource has a type of handlers, such as topicHandlers, whose method routes is its table. A handler decodes,
-//     calls and encodes. Work that takes several steps, or must run on a topic's owner, is in package ops.
+//     calls the services and encodes. Work that takes several steps, or must run on a topic's owner, is in package ops.
 //
 // # Invariants
 //

@@ -10,7 +10,8 @@ import (
 
 // allRoutes has a route for each method.
 func allRoutes() (all []route) {
-	for _, r := range slices.Concat(new(localHandlers).routes(), brokerRoutes(Options{}, finder{catalog: new(policy.Catalog)}, ops.Operations{}, nil)) {
+	s := &services{Options: Options{Options: ops.Options{Catalog: new(policy.Catalog)}}}
+	for _, r := range slices.Concat(new(localHandlers).routes(), brokerRoutes(s)) {
 		for r.methods = range slices.Chunk(r.methods, 1) {
 			all = append(all, r)
 		}

@@ -1,15 +1,12 @@
 package admin
 
 import (
-	"cmp"
 	"encoding/json"
 	"net/http"
 	"testing"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/fuzztest"
-	"github.com/geminga-mq/geminga/policy"
 )
 
 // A body that cannot be used is the caller's fault: no refusal tells it to try again.
@@ -29,18 +26,12 @@ func FuzzBody(f *testing.F) {
 	f.Add([]byte(`{"adminRoles": ["a"], "allowedClusters": ["eu"]}`))
 	f.Add([]byte(`{"ledgerId": 1, "entryId": -1, "batchIndex": -1, "excluded": true}`))
 	f.Fuzz(func(t *testing.T, body []byte) {
-		r := &request{body: body, pathValues: map[string]string{"cluster": "eu", "tenant": "acme"}}
+		r := &request{body: body, pathValues: map[string]string{"cluster": "eu", "tenant": "acme", "namespace": "shop"}}
 		for kind, read := range map[string]func() error{
-			"cluster": func() error { _, err := r.region(); return err },
-			"tenant":  func() error { _, err := r.tenant(); return err },
-			"target":  func() error { return r.decodeObject(targetObject(new(topic.Target))) },
-			"namespace": func() error {
-				var n policy.Namespace
-				var bundles bundlesData
-				_, err := r.decodePolicies(namespaceObject(&n, &bundles))
-				_, miscounted := bundles.count()
-				return cmp.Or(err, miscounted)
-			},
+			"cluster":   func() error { _, err := r.region(); return err },
+			"tenant":    func() error { _, err := r.tenant(); return err },
+			"target":    func() error { _, err := r.target(); return err },
+			"namespace": func() error { _, err := r.newNamespace(); return err },
 		} {
 			var err error
 			if fuzztest.CheckAllocations(t, len(body), func() { err = read() }); err == nil {

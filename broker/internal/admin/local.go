@@ -7,13 +7,11 @@ import (
 	"fmt"
 	"io"
 	"iter"
-	"log/slog"
 	"net/http"
 	"net/http/pprof"
 	"slices"
 	"strings"
 
-	"github.com/prometheus/client_golang/prometheus"
 	dto "github.com/prometheus/client_model/go"
 	"github.com/prometheus/common/expfmt"
 
@@ -22,10 +20,7 @@ import (
 )
 
 // localHandlers answer for the node that is asked, be it a broker or not.
-type localHandlers struct {
-	finder
-	metrics metricsSource
-}
+type localHandlers struct{ *services }
 
 func (h *localHandlers) routes() []route {
 	return []route{
@@ -39,7 +34,7 @@ func (h *localHandlers) routes() []route {
 // health fails while the metadata store is full, and ready does not: the node still serves its topics,
 // and an operator must be able to reach it to delete some.
 func (h *localHandlers) health(r *request) (any, error) {
-	return plainText("ok"), cmp.Or(h.checkHealth(r.ctx), h.node.Store().Full())
+	return plainText("ok"), cmp.Or(h.checkHealth(r.ctx), h.Node.Store().Full())
 }
 
 func (h *localHandlers) ready(r *request) (any, error) { return plainText("ok"), h.checkHealth(r.ctx) }
@@ -49,28 +44,21 @@ func (h *localHandlers) ready(r *request) (any, error) { return plainText("ok"),
 func (h *localHandlers) checkHealth(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, status.MetadataTimeout)
 	defer cancel()
-	self := h.node.Self().Name
-	if _, err := h.node.Store().Get(ctx, "health"); err != nil {
+	self := h.Node.Self().Name
+	if _, err := h.Node.Store().Get(ctx, "health"); err != nil {
 		return fmt.Errorf("node %s is cut off from its region's metadata: %w", self, err)
 	}
-	if alive, all := len(h.node.Members()), len(h.node.RegisteredNodes()); 2*alive < all {
+	if alive, all := len(h.Node.Members()), len(h.Node.RegisteredNodes()); 2*alive < all {
 		return fmt.Errorf("node %s is cut off from its region: it is in touch with %d of the other %d nodes", self, alive-1, all-1)
 	}
 	return nil
 }
 
-// metricsSource has all of a node's metrics.
-type metricsSource struct {
-	node   prometheus.Gatherer
-	topics func() iter.Seq[*dto.MetricFamily] // nil on a node that is no broker
-	logger *slog.Logger
-}
-
-// gather returns the node's metrics and then the topics', which are too many to hold at once.
-func (s metricsSource) gather() (iter.Seq[*dto.MetricFamily], error) {
-	families, err := s.node.Gather()
+// gatherMetrics returns the node's metrics and then the topics', which are too many to hold at once.
+func (s *services) gatherMetrics() (iter.Seq[*dto.MetricFamily], error) {
+	families, err := s.Metrics.Gather()
 	if err != nil {
-		s.logger.Warn("cannot gather metrics", "error", err)
+		s.Logger.Warn("cannot gather metrics", "error", err)
 		// The cause may quote another tenant's labels.
 		return nil, errcode.Internal.Errorf("the metrics could not be gathered: the node's log says why")
 	}
@@ -80,15 +68,15 @@ func (s metricsSource) gather() (iter.Seq[*dto.MetricFamily], error) {
 				return
 			}
 		}
-		if s.topics != nil {
-			s.topics()(yield)
+		if s.TopicMetrics != nil {
+			s.TopicMetrics()(yield)
 		}
 	}, nil
 }
 
 // getMetrics gives a tenant's admin only the series that name its tenant.
 func (h *localHandlers) getMetrics(r *request) (any, error) {
-	families, err := h.metrics.gather()
+	families, err := h.gatherMetrics()
 	if err != nil {
 		return nil, err
 	}

@@ -9,7 +9,6 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
-	"github.com/geminga-mq/geminga/broker/internal/failover"
 	"github.com/geminga-mq/geminga/broker/internal/lookup"
 	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/internal/errcode"
@@ -18,10 +17,7 @@ import (
 )
 
 // lookupHandlers say where clients are to go, and move them between regions.
-type lookupHandlers struct {
-	finder
-	failover *failover.Service
-}
+type lookupHandlers struct{ *services }
 
 func (h *lookupHandlers) routes() []route {
 	const path = "/lookup/v2/topic/persistent/{tenant}/{namespace}/{topic}"
@@ -29,7 +25,7 @@ func (h *lookupHandlers) routes() []route {
 	return []route{
 		on(get+path, mayLookUp, with((*request).topic, h.lookUp)),
 		on(get+path+"/bundle", mayLookUp, with(h.findTopic, h.lookUpBundle)),
-		on(get+move, tenantAdmin, show(h.findNamespace, func(n policy.Namespace) any { return h.catalog.Failovers.Get(n.Name) })),
+		on(get+move, tenantAdmin, show(h.findNamespace, func(n policy.Namespace) any { return h.Catalog.Failovers.Get(n.Name) })),
 		on(post+move, tenantAdmin, with(h.findNamespace, h.stepFailover), notAudited, allowedWhenFull), // a move records its own stages
 		on(get+move+"/serviceUrl", mayList, with(h.findNamespace, h.getServiceURL)),
 	}
@@ -64,9 +60,9 @@ func (h *lookupHandlers) lookUp(r *request, name names.Topic) (any, error) {
 	if listener := cmp.Or(r.query.Get("listenerName"), r.Header.Get("X-Pulsar-ListenerName")); listener != "" {
 		return nil, errcode.Unsupported.Errorf("there is no listener %.200q: named listeners are not implemented", listener)
 	}
-	owner, err := h.lookup.Resolve(r.ctx, lookup.Request{
+	owner, err := h.Lookup.Resolve(r.ctx, lookup.Request{
 		Topic: name, Redirected: r.boolQuery("authoritative"),
-		Stale: func() bool { return h.failover.ConnectionIsStale(name.Namespace, time.Now().Add(-r.connectionAge())) },
+		Stale: func() bool { return h.Failover.ConnectionIsStale(name.Namespace, time.Now().Add(-r.connectionAge())) },
 	})
 	if owner.Redirect {
 		return r.redirect(owner, r.URL.EscapedPath()+"?authoritative=true")
@@ -86,7 +82,7 @@ func (h *lookupHandlers) lookUp(r *request, name names.Topic) (any, error) {
 }
 
 func (h *lookupHandlers) lookUpBundle(r *request, t ops.Topic) (any, error) {
-	bundles, err := h.ownership.Bundles(r.ctx, t.Name.Namespace.String())
+	bundles, err := h.Ownership.Bundles(r.ctx, t.Name.Namespace.String())
 	for _, bundle := range bundles {
 		if bundle.Contains(t.Name.String()) {
 			return plainText(bundle.String()), nil
@@ -110,18 +106,18 @@ func (h *lookupHandlers) stepFailover(r *request, namespace policy.Namespace) (a
 	if err != nil {
 		return nil, err
 	}
-	return h.failover.Step(r.ctx, namespace.Name, q)
+	return h.Failover.Step(r.ctx, namespace.Name, q)
 }
 
 // getServiceURL answers the polls of the Java client's ControlledClusterFailover with the address of the region that
 // serves the clients of this one, or of the one in the query. The client reconnects whenever the answer differs, so it
 // has every host. Without the keys for credentials and trusted certificates, the client keeps its own.
 func (h *lookupHandlers) getServiceURL(r *request, n policy.Namespace) (any, error) {
-	home := h.catalog.Failovers.Get(n.Name).Home(cmp.Or(r.query.Get("region"), h.node.Region()))
+	home := h.Catalog.Failovers.Get(n.Name).Home(cmp.Or(r.query.Get("region"), h.Node.Region()))
 	if !n.ServedIn(home) {
 		return nil, errcode.Invalid.Errorf("namespace %s is not served in region %.255q: name the clients' own region, as in ?region=us-west", n.Name, home)
 	}
-	region, _ := h.catalog.Regions.Get(home)
+	region, _ := h.Catalog.Regions.Get(home)
 	// A client that asked over TLS is never told to send its credentials without it.
 	url, key := region.PulsarTLS, "brokerServiceUrlTls"
 	if r.scheme() != "https" {

@@ -10,6 +10,8 @@ import (
 	"maps"
 	"math"
 	"net/http"
+	"net/url"
+	"regexp"
 	"strconv"
 	"strings"
 	"time"
@@ -29,41 +31,36 @@ import (
 const consoleTopicPath = gemingaV1 + "/topics/persistent/{tenant}/{namespace}/{topic}"
 
 // messageHandlers read a topic's messages without subscribing.
-type messageHandlers struct{ finder }
+type messageHandlers struct{ *services }
 
 func (h *messageHandlers) routes() []route {
 	served := h.findTopic
 	return []route{
-		on(ops.PeekRoute, mayConsume, with(h.peekByPath, h.messageResponse)),
+		on(ops.PeekRoute, mayConsume, with(h.peek, h.messageResponse)),
 		on(ops.MessageAtRoute, mayConsume, with(h.messageAt, h.messageResponse)),
 		on(ops.ExamineRoute, mayConsume, with(h.examine, h.messageResponse)),
 		on(ops.MessageIDAtRoute, mayConsume, with(served, h.findMessageID)),
 		on(ops.LastMessageIDRoute, mayConsume, with(served, h.lastMessageID)),
 		on(ops.ScanRoute, mayConsume, with(served, h.scanEntries)),
 		on(get+consoleTopicPath+"/messages", mayConsume, with(h.examine, h.decodeEntry)),
-		on(get+consoleTopicPath+"/subscription/{subscription}/messages", mayConsume, with(h.peekByQuery, h.decodeEntry)),
+		on(get+consoleTopicPath+"/subscription/{subscription}/messages", mayConsume, with(h.peek, h.decodeEntry)),
 	}
 }
 
-func (h *messageHandlers) peekByPath(r *request) (topic.Message, error) {
+// peek takes the position from the path, as Pulsar does, or else from the console's query.
+func (h *messageHandlers) peek(r *request) (topic.Message, error) {
 	s, err := h.findSubscription(r)
-	n, badPosition := parseInt(r.pathValues["count"], "the position", 1)
+	n, badPosition := r.intQueryOr("messagePosition", 1, 1)
+	if text, inPath := r.pathValues["count"]; inPath {
+		n, badPosition = parseInt(text, "the position", 1)
+	}
 	if err := cmp.Or(badPosition, err); err != nil {
 		return topic.Message{}, err
 	}
 	if r.caller.Forwarded && r.boolQuery("idOnly") {
-		return h.reader.LocateUnacked(r.ctx, r.caller, s, n)
+		return h.ops.Reader.LocateUnacked(r.ctx, r.caller, s, n)
 	}
-	return h.reader.Peek(r.ctx, r.caller, s, n)
-}
-
-func (h *messageHandlers) peekByQuery(r *request) (topic.Message, error) {
-	s, err := h.findSubscription(r)
-	n, badPosition := r.intQueryOr("messagePosition", 1, 1)
-	if err := cmp.Or(badPosition, err); err != nil {
-		return topic.Message{}, err
-	}
-	return h.reader.Peek(r.ctx, r.caller, s, n)
+	return h.ops.Reader.Peek(r.ctx, r.caller, s, n)
 }
 
 func (h *messageHandlers) messageAt(r *request) (topic.Message, error) {
@@ -74,7 +71,7 @@ func (h *messageHandlers) messageAt(r *request) (topic.Message, error) {
 		return topic.Message{}, err
 	}
 	at, _ := storage.Position{Ledger: ledger, Entry: entry}.SplitFailoverEpoch()
-	return h.reader.MessageAt(r.ctx, r.caller, t, at)
+	return h.ops.Reader.MessageAt(r.ctx, r.caller, t, at)
 }
 
 func (h *messageHandlers) examine(r *request) (topic.Message, error) {
@@ -88,7 +85,7 @@ func (h *messageHandlers) examine(r *request) (topic.Message, error) {
 	case from != "earliest":
 		return topic.Message{}, errcode.Invalid.Errorf("initialPosition is earliest or latest, not %.50q", from)
 	}
-	return h.reader.Examine(r.ctx, r.caller, t, n)
+	return h.ops.Reader.Examine(r.ctx, r.caller, t, n)
 }
 
 func (h *messageHandlers) findMessageID(r *request, t ops.Topic) (any, error) {
@@ -96,12 +93,12 @@ func (h *messageHandlers) findMessageID(r *request, t ops.Topic) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	id, err := h.reader.MessageIDAt(r.ctx, r.caller, t, millis)
+	id, err := h.ops.Reader.MessageIDAt(r.ctx, r.caller, t, millis)
 	return h.clientMessageID(r, id, err)
 }
 
 func (h *messageHandlers) lastMessageID(r *request, t ops.Topic) (any, error) {
-	id, err := h.reader.LastMessageID(r.ctx, r.caller, t)
+	id, err := h.ops.Reader.LastMessageID(r.ctx, r.caller, t)
 	return h.clientMessageID(r, id, err)
 }
 
@@ -112,7 +109,7 @@ func (h *messageHandlers) scanEntries(r *request, t ops.Topic) (any, error) {
 	if err := cmp.Or(badFrom, badEnd); err != nil || t.Partitions > 0 {
 		return jsonObject{"partitions": t.Partitions}, err
 	}
-	page, err := h.reader.Scan(r.ctx, r.caller, t, from, end)
+	page, err := h.ops.Reader.Scan(r.ctx, r.caller, t, from, end)
 	if err != nil || len(page.Entries) == 0 {
 		return page, err
 	}
@@ -215,17 +212,11 @@ func messageHeaders(m topic.Message, h *batch.Header) http.Header {
 	return headers
 }
 
+var controlCharacter = regexp.MustCompile(`[[:cntrl:]]`)
+
 // headerText writes control characters as %XX. No header may hold them, and a line break would start another.
 func headerText(value string) string {
-	var out strings.Builder
-	for _, b := range []byte(value) {
-		if b < ' ' || b == unicode.MaxASCII {
-			fmt.Fprintf(&out, "%%%02X", b)
-		} else {
-			out.WriteByte(b)
-		}
-	}
-	return out.String()
+	return controlCharacter.ReplaceAllStringFunc(value, url.PathEscape)
 }
 
 // asciiJSON escapes all but printable ASCII, since clients disagree on the character set of a header.

@@ -12,9 +12,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/geminga-mq/geminga/broker/internal/failover"
 	"github.com/geminga-mq/geminga/broker/internal/ops"
-	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/version"
@@ -22,19 +20,15 @@ import (
 )
 
 // namespaceHandlers serve namespaces as a whole, and their bundles.
-type namespaceHandlers struct {
-	finder
-	namespaces *ops.Namespaces
-	deletes    *ops.Deletes
-}
+type namespaceHandlers struct{ *services }
 
 func (h *namespaceHandlers) routes() []route {
 	scope := func(r *request) (ops.Scope, error) { return h.findScope(r, errcode.Invalid) }
 	return []route{
 		on(get+v2+"/namespaces/{tenant}", tenantAdmin, with(h.findTenant, h.listNamespaces)),
 		on(get+ops.NamespacePath, tenantAdmin, with(h.findNamespace, h.getNamespace)),
-		on(put+ops.NamespacePath, tenantAdmin, with((*request).namespace, h.createNamespace)),
-		on(del+ops.NamespacePath, tenantAdmin, deleting((*request).namespace, h.deletes.Namespace)),
+		on(put+ops.NamespacePath, tenantAdmin, perform((*request).newNamespace, h.ops.Namespaces.Create)),
+		on(del+ops.NamespacePath, tenantAdmin, deleting((*request).namespace, h.ops.Deletes.Namespace)),
 		on(ops.BundlesRoute, tenantAdmin, with(h.findNamespace, h.getBundles)),
 		on(put+ops.NamespacePath+"/unload", superuser, with(scope, h.unload), allowedWhenFull),
 		on(put+ops.NamespacePath+"/{bundle}/unload", superuser, with(scope, h.unload), allowedWhenFull),
@@ -42,13 +36,18 @@ func (h *namespaceHandlers) routes() []route {
 	}
 }
 
+// listNamespaces keeps to those pinned to the query's cluster, if it has one, or for "global" to the ordinary ones.
 func (h *namespaceHandlers) listNamespaces(r *request, t policy.Tenant) (any, error) {
-	return listOf(inRegion(h.catalog.Namespaces.Names(t.Name), r.query.Get("cluster")), names.Namespace.String), nil
+	region := r.query.Get("cluster")
+	elsewhere := func(n names.Namespace) bool {
+		return region != "" && !strings.EqualFold(cmp.Or(n.Region, "global"), region)
+	}
+	return listOf(slices.DeleteFunc(h.Catalog.Namespaces.Names(t.Name), elsewhere), names.Namespace.String), nil
 }
 
 func (h *namespaceHandlers) getNamespace(r *request, n policy.Namespace) (any, error) {
 	bundles, err := h.getBundles(r, n)
-	grants := authPolicies{nonNilMap(n.Grants.Roles), nonNilMap(h.catalog.Permissions.GrantsByTopic(n.Name)), nonNilMap(n.Grants.Subscriptions)}
+	grants := authPolicies{nonNilMap(n.Grants.Roles), nonNilMap(h.Catalog.Permissions.GrantsByTopic(n.Name)), nonNilMap(n.Grants.Subscriptions)}
 	return withPolicies(jsonObject{
 		"replication_clusters":   nonNilSlice(n.Replication),
 		"allowed_clusters":       nonNilSlice(n.Regions),
@@ -58,28 +57,20 @@ func (h *namespaceHandlers) getNamespace(r *request, n policy.Namespace) (any, e
 	}, n), err
 }
 
-// namespaceObject leaves out the grants on topics: those are made once the namespace exists.
-func namespaceObject(n *policy.Namespace, bundles *bundlesData) jsonObject {
-	return jsonObject{
+// newNamespace leaves out the grants on topics: those are made once the namespace exists.
+func (r *request) newNamespace() (n policy.Namespace, err error) {
+	var bundles bundlesData
+	var badBody, uneven error
+	n.Name, err = r.namespace()
+	n.Policies, badBody = r.decodePolicies(jsonObject{
 		"replication_clusters":   &n.Replication,
 		"allowed_clusters":       &n.Regions,
 		"bundles":                jsonObject{"numBundles": &bundles.Count, "boundaries": &bundles.Boundaries},
 		"auth_policies":          jsonObject{"namespace_auth": &n.Grants.Roles, "subscription_auth_roles": &n.Grants.Subscriptions},
 		"subscription_auth_mode": (*authMode)(&n.Grants.Prefixed),
-	}
-}
-
-func (h *namespaceHandlers) createNamespace(r *request, name names.Namespace) (_ any, err error) {
-	n := policy.Namespace{Name: name}
-	var bundles bundlesData
-	n.Policies, err = r.decodePolicies(namespaceObject(&n, &bundles))
-	if err == nil {
-		n.Bundles, err = bundles.count()
-	}
-	if err != nil {
-		return nil, err
-	}
-	return nil, h.namespaces.Create(r.ctx, r.caller, n)
+	})
+	n.Bundles, uneven = bundles.count()
+	return n, cmp.Or(err, badBody, uneven)
 }
 
 // authPolicies is auth_policies in a namespace's JSON.
@@ -115,7 +106,7 @@ func (b bundlesData) count() (int, error) {
 func boundary(hash uint32) string { return fmt.Sprintf("0x%08x", hash) }
 
 func (h *namespaceHandlers) getBundles(r *request, n policy.Namespace) (any, error) {
-	bundles, err := h.ownership.Bundles(r.ctx, n.Name.String())
+	bundles, err := h.Ownership.Bundles(r.ctx, n.Name.String())
 	data := bundlesData{Count: len(bundles), Boundaries: []string{boundary(0)}}
 	for _, bundle := range bundles {
 		data.Boundaries = append(data.Boundaries, boundary(bundle.High))
@@ -127,7 +118,7 @@ func (h *namespaceHandlers) unload(r *request, scope ops.Scope) (any, error) {
 	if r.query.Get("destinationBroker") != "" {
 		return nil, errcode.Unsupported.Errorf("destinationBroker is not implemented")
 	}
-	return nil, h.namespaces.Unload(r.ctx, r.caller, scope)
+	return nil, h.ops.Namespaces.Unload(r.ctx, r.caller, scope)
 }
 
 // split has both halves placed afresh, whatever the query's unload says.
@@ -139,15 +130,11 @@ func (h *namespaceHandlers) split(r *request, scope ops.Scope) (any, error) {
 	if algorithm := r.query.Get("splitAlgorithmName"); len(at) > 0 || (algorithm != "" && algorithm != "range_equally_divide") {
 		return nil, errcode.Unsupported.Errorf("a bundle is split only in the middle, by range_equally_divide")
 	}
-	return nil, h.namespaces.Split(r.ctx, r.caller, scope.Namespace, *scope.Bundle)
+	return nil, h.ops.Namespaces.Split(r.ctx, r.caller, scope.Namespace, *scope.Bundle)
 }
 
 // namespacePolicyHandlers serve a namespace's policies, and its lists of regions.
-type namespacePolicyHandlers struct {
-	finder
-	links    *geo.Links
-	failover *failover.Service
-}
+type namespacePolicyHandlers struct{ *services }
 
 func (h *namespacePolicyHandlers) level() policyLevel {
 	return policyLevel{level: policy.NamespaceLevel, path: ops.NamespacePath, read: h.read, write: h.write, moveClients: h.changeAutoFailover}
@@ -156,9 +143,9 @@ func (h *namespacePolicyHandlers) level() policyLevel {
 func (h *namespacePolicyHandlers) routes() []route {
 	return append(h.level().routes(),
 		on(get+ops.NamespacePath+"/replication", tenantAdmin, show(h.findNamespace, func(n policy.Namespace) any { return nonNilSlice(n.Replication) })),
-		on(post+ops.NamespacePath+"/replication", tenantAdmin, h.setRegionList(h.catalog.Namespaces.SetReplication)),
+		on(post+ops.NamespacePath+"/replication", tenantAdmin, h.setRegionList(h.Catalog.Namespaces.SetReplication)),
 		on(get+ops.NamespacePath+"/allowedClusters", tenantAdmin, h.getAllowedClusters),
-		on(post+ops.NamespacePath+"/allowedClusters", tenantAdmin, h.setRegionList(h.catalog.Namespaces.SetRegions)),
+		on(post+ops.NamespacePath+"/allowedClusters", tenantAdmin, h.setRegionList(h.Catalog.Namespaces.SetRegions)),
 		on(get+ops.NamespacePath+"/property/{key}", tenantAdmin, h.getProperty),
 		on(put+ops.NamespacePath+"/property/{key}/{value}", tenantAdmin, h.setProperty),
 		on(del+ops.NamespacePath+"/property/{key}", tenantAdmin, h.removeProperty),
@@ -168,7 +155,7 @@ func (h *namespacePolicyHandlers) routes() []route {
 func (h *namespacePolicyHandlers) read(r *request) (policy.Policies, error) {
 	n, err := h.findNamespace(r)
 	if r.boolQuery("applied") {
-		return n.Or(h.catalog.Defaults.Inherited(n.Name)), err
+		return n.Or(h.Catalog.Defaults.Inherited(n.Name)), err
 	}
 	return n.Policies, err
 }
@@ -178,7 +165,7 @@ func (h *namespacePolicyHandlers) write(r *request, change policy.Values) error 
 	if err != nil {
 		return err
 	}
-	return h.catalog.Namespaces.SetPolicies(r.ctx, name, change)
+	return h.Catalog.Namespaces.SetPolicies(r.ctx, name, change)
 }
 
 func (h *namespacePolicyHandlers) getAllowedClusters(r *request) (any, error) {
@@ -193,7 +180,7 @@ func (h *namespacePolicyHandlers) setRegionList(set func(context.Context, names.
 	return with((*request).namespace, func(r *request, name names.Namespace) (any, error) {
 		var regions []string
 		err := r.decode(&regions, regionsExample)
-		if n, _ := h.catalog.Namespaces.Get(name); err == nil && n.AutoFailover != nil {
+		if n, _ := h.Catalog.Namespaces.Get(name); err == nil && n.AutoFailover != nil {
 			err = h.refuseVersion1Regions(regions)
 		}
 		if err != nil {
@@ -277,16 +264,16 @@ func (r *request) decodePolicies(known jsonObject) (policy.Policies, error) {
 		values[spec.Name] = quota
 	}
 	for i, spec := range namespaceSpecs {
-		var err error
 		switch {
 		case given[i] == nil, spec.Unset != nil && isEmptyOrOneOf(given[i], spec.Unset):
 		case spec.ByRegion:
-			values[spec.Name], err = commonRate(spec.ObjectKey, given[i])
+			rate, err := commonRate(spec.ObjectKey, given[i])
+			if err != nil {
+				return p, err
+			}
+			values[spec.Name] = rate
 		default:
 			values[spec.Name] = given[i]
-		}
-		if err != nil {
-			return p, err
 		}
 	}
 	values, err := values.Checked(policy.NamespaceLevel, policy.Policies{})
@@ -317,18 +304,18 @@ func (h *namespacePolicyHandlers) changeAutoFailover(r *request, spec policy.Spe
 	if err != nil {
 		return nil, err
 	}
-	return pendingRegions(h.failover.AwaitRegions(r.ctx, n), nil)
+	return pendingRegions(h.Failover.AwaitRegions(r.ctx, n), nil)
 }
 
 // checkNewHome refuses a policy that would move the namespace to a region which is out of reach, and so leave it unserved.
 func (h *namespacePolicyHandlers) checkNewHome(r *request, n policy.Namespace) error {
 	var p policy.AutoFailover
 	_ = json.Unmarshal(r.body, &p) // the change itself says what is wrong with a body
-	term := h.catalog.Failovers.Get(n.Name).Term
+	term := h.Catalog.Failovers.Get(n.Name).Term
 	if len(p.Regions) == 0 || term.Home == "" || term.KeepsHomeUnder(p.Regions) {
 		return nil
 	}
-	if home := p.Regions[0]; home != h.node.Region() && slices.Contains(h.catalog.Regions.Voters(), home) && !h.links.Up(home) {
+	if home := p.Regions[0]; home != h.Node.Region() && slices.Contains(h.Catalog.Regions.Voters(), home) && !h.Links.Up(home) {
 		return errcode.Invalid.Errorf("this policy would move namespace %s from %s to %s, and the link to that is down: put a region that answers first", n.Name, term.Home, home)
 	}
 	return nil
@@ -336,21 +323,21 @@ func (h *namespacePolicyHandlers) checkNewHome(r *request, n policy.Namespace) e
 
 // checkAutoFailoverVersions refuses the policy while a region could ignore it, and serve the namespace beside its home.
 func (h *namespacePolicyHandlers) checkAutoFailoverVersions(n policy.Namespace) error {
-	if err := version.Require(h.node.RegionVersion(), version.V2, "policy autoFailover"); err != nil {
+	if err := version.Require(h.Node.RegionVersion(), version.V2, "policy autoFailover"); err != nil {
 		return errcode.Invalid.Wrap(err)
 	}
 	// A policy that is set can be changed while a region is away: that is when it needs changing.
-	for _, link := range h.links.Status() {
-		if !link.Up && n.AutoFailover == nil && !h.catalog.Regions.Retired(link.Region) {
+	for _, link := range h.Links.Status() {
+		if !link.Up && n.AutoFailover == nil && !h.Catalog.Regions.Retired(link.Region) {
 			return errcode.Invalid.Errorf("policy autoFailover needs version %d in every region, and %s cannot be asked for its own, since the link to it is down: "+
 				"mend the link, or retire the region", version.V2, link.Region)
 		}
 	}
-	return h.refuseVersion1Regions(h.catalog.Regions.Voters())
+	return h.refuseVersion1Regions(h.Catalog.Regions.Voters())
 }
 
 func (h *namespacePolicyHandlers) refuseVersion1Regions(regions []string) error {
-	for _, link := range h.links.Status() {
+	for _, link := range h.Links.Status() {
 		if link.Up && link.Version < version.V2 && slices.Contains(regions, link.Region) {
 			return errcode.Invalid.Errorf("policy autoFailover needs version %d in every region, and %s has version %d: there, %v", version.V2, link.Region, link.Version, version.ErrNotFinalized)
 		}

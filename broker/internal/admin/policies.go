@@ -32,7 +32,7 @@ type policyLevel struct {
 // routes returns the routes that read, set and remove each policy of a level, as its policy.Spec declares them.
 func (l policyLevel) routes() []route {
 	all := []route{
-		on(get+l.path+"/properties", tenantAdmin, l.getProperties),
+		on(get+l.path+"/properties", tenantAdmin, show(l.read, func(p policy.Policies) any { return nonNilMap(p.Properties) })),
 		on(put+l.path+"/properties", tenantAdmin, l.putProperties, l.traits...),
 		on(del+l.path+"/properties", tenantAdmin, l.removeProperties, l.traits...),
 	}
@@ -44,7 +44,8 @@ func (l policyLevel) routes() []route {
 		case spec.MovesClients:
 			change = func(r *request) (any, error) { return l.moveClients(r, spec) }
 		case spec.QuotaType == policy.DefaultQuotaType:
-			read, change = on(get+path+"Map", tenantAdmin, l.getQuotas), l.changeQuota
+			read = on(get+path+"Map", tenantAdmin, show(l.read, func(p policy.Policies) any { return quotasOf(p.Values()) }))
+			change = l.changeQuota
 		case spec.QuotaType != "":
 			continue
 		}
@@ -147,22 +148,12 @@ func quotaSpec(quotaType string) (policy.Spec, error) {
 	return policy.Spec{}, errcode.Invalid.Errorf("the type of a backlog quota is %s, not %.100q", strings.Join(types, " or "), quotaType)
 }
 
-func (l policyLevel) getQuotas(r *request) (any, error) {
-	p, err := l.read(r)
-	return quotasOf(p.Values()), err
-}
-
 func (l policyLevel) changeQuota(r *request) (any, error) {
 	spec, err := quotaSpec(r.query.Get("backlogQuotaType"))
 	if err != nil {
 		return nil, err
 	}
 	return nil, l.change(r, spec)
-}
-
-func (l policyLevel) getProperties(r *request) (any, error) {
-	p, err := l.read(r)
-	return nonNilMap(p.Properties), err
 }
 
 // putProperties leaves alone those that the body does not name.
@@ -197,10 +188,7 @@ func (l policyLevel) removeProperties(r *request) (any, error) {
 
 // topicPolicyHandlers serve a topic's local policies, which hold in this region, and its global ones, which isGlobal
 // selects and which hold wherever the namespace is served. A partition has those of its topic.
-type topicPolicyHandlers struct {
-	finder
-	events *events.Service
-}
+type topicPolicyHandlers struct{ *services }
 
 // The changes are not audited, since __change_events has them.
 func (h *topicPolicyHandlers) routes() []route {
@@ -221,12 +209,12 @@ func (h *topicPolicyHandlers) ownPolicies(r *request) (name names.Topic, own eve
 	if events.IsTopic(name) {
 		return name, own, errcode.NotAllowed.Errorf("%s holds the policies of other topics, and has none of its own", name)
 	}
-	own, err = h.events.Read(r.ctx, name)
+	own, err = h.Events.Read(r.ctx, name)
 	// A global policy may be here before any message of its topic is.
 	if err != nil || t.Partitions > 0 || len(own.Local)+len(own.Global) > 0 {
 		return name, own, err
 	}
-	return name, own, h.reader.Require(r.ctx, name)
+	return name, own, h.ops.Reader.Require(r.ctx, name)
 }
 
 func (h *topicPolicyHandlers) read(r *request) (policy.Policies, error) {
@@ -241,9 +229,9 @@ func (h *topicPolicyHandlers) read(r *request) (policy.Policies, error) {
 	if global {
 		own.Local = nil
 	}
-	applied := own.Policies().Or(h.catalog.Defaults.Inherited(name.Namespace))
+	applied := own.Policies().Or(h.Catalog.Defaults.Inherited(name.Namespace))
 	if applied.TopicReplication == nil {
-		namespace, _ := h.catalog.Namespaces.Get(name.Namespace)
+		namespace, _ := h.Catalog.Namespaces.Get(name.Namespace)
 		applied.TopicReplication = nonNilSlice(namespace.Replication)
 	}
 	return applied, nil
@@ -261,13 +249,13 @@ func (h *topicPolicyHandlers) write(r *request, change policy.Values) error {
 	if change, err = change.Checked(policy.TopicLevel, own.Scope(global).Policies()); err != nil || len(change) == 0 {
 		return err
 	}
-	namespace, _ := h.catalog.Namespaces.Get(name.Namespace)
+	namespace, _ := h.Catalog.Namespaces.Get(name.Namespace)
 	for _, region := range change.Policies().TopicReplication {
 		if !namespace.ServedIn(region) {
 			return errcode.Forbidden.Errorf("namespace %s is not served in region %.255q: add that to its allowedClusters first", name.Namespace, region)
 		}
 	}
-	return h.events.Write(r.ctx, events.Change{Topic: name, Global: global, Values: change, By: r.role()})
+	return h.Events.Write(r.ctx, events.Change{Topic: name, Global: global, Values: change, By: r.role()})
 }
 
 type levelValue struct {
@@ -288,17 +276,17 @@ func (h *topicPolicyHandlers) explainPolicies(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	namespace, _ := h.catalog.Namespaces.Get(name.Namespace)
+	namespace, _ := h.Catalog.Namespaces.Get(name.Namespace)
 	ofNamespace := namespace.Policies
 	ofNamespace.Properties, ofNamespace.TopicReplication = nil, nonNilSlice(namespace.Replication)
 	if ofNamespace.LegacySchemaStrategy != nil {
 		ofNamespace.SchemaStrategy = new(ofNamespace.Strategy())
 	}
 	var ofTenant policy.Policies
-	if tenant, _ := h.catalog.Tenants.Get(name.Namespace.Tenant); tenant.MessageTTL > 0 {
+	if tenant, _ := h.Catalog.Tenants.Get(name.Namespace.Tenant); tenant.MessageTTL > 0 {
 		ofTenant.MessageTTL = &tenant.MessageTTL
 	}
-	defaults := h.catalog.Defaults.Inherited(names.Namespace{}) // no namespace or tenant adds to them
+	defaults := h.Catalog.Defaults.Inherited(names.Namespace{}) // no namespace or tenant adds to them
 
 	values := map[string][]levelValue{}
 	add := func(level string, set policy.Values) {
@@ -321,7 +309,7 @@ func (h *topicPolicyHandlers) getHistory(r *request, t ops.Topic) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	past, err := h.events.ChangeHistory(r.ctx, t.Name, before)
+	past, err := h.Events.ChangeHistory(r.ctx, t.Name, before)
 	past.Changes = nonNilSlice(past.Changes)
 	return past, err
 }

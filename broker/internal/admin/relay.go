@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"math/rand/v2"
 	"net/http"
 	"net/http/httputil"
@@ -15,7 +14,6 @@ import (
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/logs"
-	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
 // commonNameHeader has the common name in the certificate of a caller whose request is only relayed. It is trusted only
@@ -23,21 +21,16 @@ import (
 const commonNameHeader = "X-Geminga-Certified"
 
 // relay passes requests on to a broker, from a node that is none.
-type relay struct {
-	node    *cluster.Node
-	rpc     *adminrpc.Client
-	running *tasks.Group
-	logger  *slog.Logger
-}
+type relay struct{ *services }
 
 // pass tries the next broker at each attempt, since any will do.
-func (h *relay) pass(r *request) (answer any, _ error) {
+func (h relay) pass(r *request) (answer any, _ error) {
 	turn := rand.IntN(1 << 16)
 	var unanswered error
 	err := adminrpc.Retry(r.ctx, r.caller, func() (err error) {
-		brokers := h.node.LiveBrokers()
+		brokers := h.Node.LiveBrokers()
 		if len(brokers) == 0 {
-			return fmt.Errorf("node %s is no broker, and is in touch with none", h.node.Self().Name)
+			return fmt.Errorf("node %s is no broker, and is in touch with none", h.Node.Self().Name)
 		}
 		turn++
 		answer, err = h.passTo(r, brokers[turn%len(brokers)])
@@ -50,13 +43,13 @@ func (h *relay) pass(r *request) (answer any, _ error) {
 	return answer, cmp.Or(err, unanswered)
 }
 
-func (h *relay) passTo(r *request, to cluster.Member) (adminrpc.Response, error) {
+func (h relay) passTo(r *request, to cluster.Member) (adminrpc.Response, error) {
 	header := r.Header.Clone()
 	presentCaller(header, r.Request)
 	header.Set(schemeHeader, r.scheme())
 	header.Set(connectionAgeHeader, r.connectionAge().String())
 	// The broker holds a browser's origin against the host.
-	answer, err := h.rpc.Send(r.ctx, to, r.line(), r.Host, header, r.body)
+	answer, err := h.RPC.Send(r.ctx, to, r.line(), r.Host, header, r.body)
 	if err == nil && answer.Header.Get("Location") == r.URL.RequestURI() {
 		return r.reconnectResponse(), nil // the broker has closed only this node's connection
 	}
@@ -76,17 +69,17 @@ func presentCaller(header http.Header, r *http.Request) {
 }
 
 // socket passes a WebSocket on.
-func (h *relay) socket() http.Handler {
+func (h relay) socket() http.Handler {
 	proxy := &httputil.ReverseProxy{
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.Out.URL.Scheme, r.Out.URL.Host = "http", "node"
 			presentCaller(r.Out.Header, r.In)
 		},
-		Transport: &http.Transport{DisableKeepAlives: true, DialContext: h.rpc.DialAnyBroker, ResponseHeaderTimeout: readTimeout},
+		Transport: &http.Transport{DisableKeepAlives: true, DialContext: h.RPC.DialAnyBroker, ResponseHeaderTimeout: readTimeout},
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
-			writeResponse(h.logger, w, r, nil, fmt.Errorf("node %s is no broker, and cannot reach one: %w", h.node.Self().Name, err))
+			h.writeResponse(w, r, nil, fmt.Errorf("node %s is no broker, and cannot reach one: %w", h.Node.Self().Name, err))
 		},
-		ErrorLog: logs.ForHTTP(h.logger),
+		ErrorLog: logs.ForHTTP(h.Logger),
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		// The server no longer closes a connection once it is upgraded.

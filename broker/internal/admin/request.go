@@ -15,7 +15,6 @@ import (
 	"strings"
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
-	"github.com/geminga-mq/geminga/broker/internal/lookup"
 	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/cluster"
@@ -85,8 +84,12 @@ func (r *request) topic() (names.Topic, error) {
 func (r *request) persistent() bool { return r.pathValues["domain"] == "" }
 
 // subscription unescapes a second time, because Pulsar's admin clients escape this name twice. A socket's has it once.
+// It is empty if the path names none.
 func (r *request) subscription() (string, error) {
-	name := r.pathValues["subscription"]
+	name, named := r.pathValues["subscription"]
+	if !named {
+		return "", nil
+	}
 	if unescaped, err := url.QueryUnescape(name); err == nil && !isSocket(r.Request) {
 		name = unescaped
 	}
@@ -97,14 +100,6 @@ func (r *request) subscription() (string, error) {
 func (r *request) hasNoBody() bool {
 	body := bytes.TrimSpace(r.body)
 	return len(body) == 0 || string(body) == "null"
-}
-
-// bodyText is the body, for the audit record.
-func (r *request) bodyText() string {
-	if r.hasNoBody() {
-		return ""
-	}
-	return strings.TrimSpace(string(r.body))
 }
 
 // decode reads a body that must be there. Example shows the user its form.
@@ -224,54 +219,57 @@ func (r *request) intQueryOr(key string, absent, least int64) (int64, error) {
 	return parseInt(r.query.Get(key), key, least)
 }
 
-// finder looks up what a request's path names, and refuses what does not exist. Every type of handlers has one, and
-// beside it only the services of its own resource. On a node that is no broker, only node is of use.
-type finder struct {
-	node      *cluster.Node
-	catalog   *policy.Catalog
-	ownership *cluster.Ownership
-	lookup    *lookup.Resolver
-	reader    *ops.Reader
-}
+// The methods of services look up what a request's path names, and refuse what does not exist.
 
-func (f finder) findRegion(r *request) (policy.Region, error) {
-	region, ok := f.catalog.Regions.Get(r.pathValues["cluster"])
+func (s *services) findRegion(r *request) (policy.Region, error) {
+	region, ok := s.Catalog.Regions.Get(r.pathValues["cluster"])
 	if !ok {
 		return region, errcode.NotFound.Errorf("region %.200q does not exist", r.pathValues["cluster"])
 	}
 	return region, nil
 }
 
-func (f finder) findTenant(r *request) (policy.Tenant, error) {
+func (s *services) findTenant(r *request) (policy.Tenant, error) {
 	name, badName := r.name("tenant", "tenant")
-	t, err := ops.FindTenant(f.catalog, name)
+	t, err := ops.FindTenant(s.Catalog, name)
 	return t, cmp.Or(badName, err)
 }
 
 // tenantsOf returns the tenants that the caller administers. A node that is no broker knows of none.
-func (f finder) tenantsOf(r *request) []string {
-	if f.catalog == nil {
+func (s *services) tenantsOf(r *request) []string {
+	if s.Catalog == nil {
 		return nil
 	}
-	return slices.DeleteFunc(f.catalog.Tenants.Names(), func(tenant string) bool { return !f.catalog.Permissions.Administers(r.caller.Identity, tenant) })
+	return slices.DeleteFunc(s.Catalog.Tenants.Names(), func(tenant string) bool { return !s.Catalog.Permissions.Administers(r.caller.Identity, tenant) })
 }
 
-func (f finder) findNamespace(r *request) (policy.Namespace, error) {
+func (s *services) namespacesOf(tenants []string) (all []policy.Namespace) {
+	for _, tenant := range tenants {
+		for _, name := range s.Catalog.Namespaces.Names(tenant) {
+			if n, exists := s.Catalog.Namespaces.Get(name); exists {
+				all = append(all, n)
+			}
+		}
+	}
+	return all
+}
+
+func (s *services) findNamespace(r *request) (policy.Namespace, error) {
 	name, err := r.namespace()
 	if err != nil {
 		return policy.Namespace{}, err
 	}
-	return ops.FindNamespace(f.catalog, name)
+	return ops.FindNamespace(s.Catalog, name)
 }
 
 // findScope returns the namespace, or its bundle if the path names one. Routes differ in the code for a bundle that is missing.
-func (f finder) findScope(r *request, missing errcode.Code) (ops.Scope, error) {
-	n, err := f.findNamespace(r)
+func (s *services) findScope(r *request, missing errcode.Code) (ops.Scope, error) {
+	n, err := s.findNamespace(r)
 	wanted, named := r.pathValues["bundle"]
 	if err != nil || !named {
 		return ops.Scope{Namespace: n.Name}, err
 	}
-	bundles, err := f.ownership.Bundles(r.ctx, n.Name.String())
+	bundles, err := s.Ownership.Bundles(r.ctx, n.Name.String())
 	for _, bundle := range bundles {
 		if strings.EqualFold(bundle.String(), wanted) {
 			return ops.Scope{Namespace: n.Name, Bundle: &bundle}, nil
@@ -281,54 +279,54 @@ func (f finder) findScope(r *request, missing errcode.Code) (ops.Scope, error) {
 }
 
 // findTopic need not exist, but its namespace must be served in this region.
-func (f finder) findTopic(r *request) (ops.Topic, error) {
+func (s *services) findTopic(r *request) (ops.Topic, error) {
 	name, err := r.topic()
 	if err != nil {
 		return ops.Topic{}, err
 	}
-	return f.reader.Find(r.ctx, name)
+	return s.ops.Reader.Find(r.ctx, name)
 }
 
-func (f finder) findPartitionedTopic(r *request) (ops.Topic, error) {
-	t, err := f.findTopic(r)
+func (s *services) findPartitionedTopic(r *request) (ops.Topic, error) {
+	t, err := s.findTopic(r)
 	return t, cmp.Or(err, t.RequirePartitions())
 }
 
-func (f finder) findSubscription(r *request) (ops.Subscription, error) {
-	t, err := f.findTopic(r)
+func (s *services) findSubscription(r *request) (ops.Subscription, error) {
+	t, err := s.findTopic(r)
 	name, badName := r.subscription()
 	return ops.Subscription{Topic: t, Name: name}, cmp.Or(err, badName)
 }
 
-func (f finder) findNode(r *request) (cluster.NodeStatus, error) {
-	return f.nodeCalled(r.pathValues["node"])
+func (s *services) findNode(r *request) (cluster.NodeStatus, error) {
+	return s.nodeCalled(r.pathValues["node"])
 }
 
-func (f finder) nodeCalled(name string) (cluster.NodeStatus, error) {
-	for _, node := range f.node.RegisteredNodes() {
+func (s *services) nodeCalled(name string) (cluster.NodeStatus, error) {
+	for _, node := range s.Node.RegisteredNodes() {
 		if node.Name == name {
 			return node, nil
 		}
 	}
-	return cluster.NodeStatus{}, errcode.NotFound.Errorf("region %s has no node %.200q", f.node.Region(), name)
+	return cluster.NodeStatus{}, errcode.NotFound.Errorf("region %s has no node %.200q", s.Node.Region(), name)
 }
 
 // clientPosition adds the namespace's failover epoch to an id, unless the id is portable. Another node gets the id as
 // it is stored.
-func (f finder) clientPosition(r *request, id storage.Position) (storage.Position, error) {
+func (s *services) clientPosition(r *request, id storage.Position) (storage.Position, error) {
 	namespace, err := r.namespace()
 	if err != nil || r.caller.Forwarded || id.Portable() {
 		return id, err
 	}
-	epoch, err := f.lookup.FailoverEpoch(r.ctx, namespace)
+	epoch, err := s.Lookup.FailoverEpoch(r.ctx, namespace)
 	return id.WithFailoverEpoch(epoch), err
 }
 
-func (f finder) clientMessageID(r *request, id topic.MessageID, err error) (topic.MessageID, error) {
+func (s *services) clientMessageID(r *request, id topic.MessageID, err error) (topic.MessageID, error) {
 	if err != nil {
 		return id, err
 	}
-	shown, err := f.clientPosition(r, storage.Position{Ledger: id.Ledger, Entry: id.Entry})
+	shown, err := s.clientPosition(r, storage.Position{Ledger: id.Ledger, Entry: id.Entry})
 	id.Ledger = shown.Ledger
 	return id, err
 }

@@ -5,34 +5,27 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"io"
-	"log/slog"
 	"net/http"
 	"net/url"
 	"slices"
 	"strings"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/audit"
 	"github.com/geminga-mq/geminga/broker/internal/console"
 	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/errcode"
-	"github.com/geminga-mq/geminga/internal/memory"
 )
 
 // router takes a request through the steps that all routes share.
 type router struct {
-	finder
-	local          []route // about the node that is asked, so even one that is no broker answers them itself
-	routes         []route // none if it is no broker
-	relay          *relay  // nil on a broker
-	access         authorizer
-	running        context.Context
-	origins        http.CrossOriginProtection
-	metadataMemory *memory.Share
-	audit          *audit.Log
-	logger         *slog.Logger
+	*services
+	local   []route // about the node that is asked, so even one that is no broker answers them itself
+	routes  []route // none if it is no broker
+	access  authorizer
+	origins http.CrossOriginProtection
 }
 
 func (h *router) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -40,7 +33,7 @@ func (h *router) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	result, err := h.serve(w, r)
-	writeResponse(h.logger, w, r, result, err)
+	h.writeResponse(w, r, result, err)
 }
 
 func (h *router) serve(w http.ResponseWriter, r *http.Request) (any, error) {
@@ -48,22 +41,22 @@ func (h *router) serve(w http.ResponseWriter, r *http.Request) (any, error) {
 	if err := h.origins.Check(r); err != nil {
 		return nil, errcode.Forbidden.Wrap(err)
 	}
-	ctx, cancel := requestContext(h.running, w, r)
+	ctx, cancel := requestContext(h.running.Context(), w, r)
 	defer cancel()
 	req := &request{Request: r, ctx: ctx, query: r.URL.Query()}
 	path := h.translateV1Path(req, pathSegments(r.URL))
 	route, values, found := findRoute(h.local, r.Method, path)
 	var fresh bool
 	var err error
-	if !found && h.relay != nil {
+	if !found && h.Catalog == nil {
 		if isSocket(r) {
-			return h.relay.socket(), nil
+			return relay{h.services}.socket(), nil
 		}
 		req.body, err = readBody(w, r)
 		if err != nil {
 			return nil, err
 		}
-		return h.relay.pass(req)
+		return relay{h.services}.pass(req)
 	}
 	if !found {
 		route, values, found = findRoute(h.routes, r.Method, path)
@@ -134,14 +127,14 @@ func (h *router) decodePlusAsSpace(r *request, matched route) {
 func (h *router) redirectToServingRegion(r *request, matched route) (http.Handler, error) {
 	namespace, err := r.namespace()
 	switch {
-	case err == nil && matched.is(askedBeforeLookup) && h.catalog.Terms.IsWitnessFor(namespace):
-		return r.redirect(h.lookup.RegionToAsk(r.ctx, namespace), r.URL.RequestURI())
+	case err == nil && matched.is(askedBeforeLookup) && h.Catalog.Terms.IsWitnessFor(namespace):
+		return r.redirect(h.Lookup.RegionToAsk(r.ctx, namespace), r.URL.RequestURI())
 	case r.pathValues["topic"] == "":
 		return nil, nil
 	case err != nil:
 		return nil, err
 	}
-	region, elsewhere := h.lookup.PinnedElsewhere(namespace)
+	region, elsewhere := h.Lookup.PinnedElsewhere(namespace)
 	if !elsewhere {
 		return nil, nil
 	}
@@ -154,11 +147,11 @@ func (h *router) checkMetadataSpace(r *request, matched route) error {
 		return nil
 	}
 	if tenant := r.pathValues["tenant"]; tenant != "" {
-		if err := h.metadataMemory.CheckRoom(tenant); err != nil {
+		if err := h.MetadataMemory.CheckRoom(tenant); err != nil {
 			return errcode.Invalid.Errorf("%v: delete namespaces, topics or schemas that it does not need", err)
 		}
 	}
-	err := h.node.Store().CheckRoom(r.ctx)
+	err := h.Node.Store().CheckRoom(r.ctx)
 	if errors.Is(err, cluster.ErrFull) {
 		return errcode.NoSpace.Wrap(err)
 	}
@@ -181,8 +174,8 @@ func (h *router) writeAuditRecord(r *request, matched route) {
 			path = append(path, part)
 		}
 	}
-	if !matched.is(secretBody) {
-		record.Value = r.bodyText()
+	if !matched.is(secretBody) && !r.hasNoBody() {
+		record.Value = strings.TrimSpace(string(r.body))
 	}
 	switch {
 	case matched.is(auditedForTopic):
@@ -202,8 +195,8 @@ func (h *router) writeAuditRecord(r *request, matched route) {
 		path = append(path, quota)
 	}
 	record.Policy = strings.Join(path, "/")
-	if err := h.audit.Write(r.ctx, kind, record); err != nil {
-		h.logger.Warn("an admin call took effect, but could not be recorded", "role", r.role(), "method", r.Method, "path", r.URL.EscapedPath(), "error", err)
+	if err := h.Audit.Write(r.ctx, kind, record); err != nil {
+		h.Logger.Warn("an admin call took effect, but could not be recorded", "role", r.role(), "method", r.Method, "path", r.URL.EscapedPath(), "error", err)
 	}
 }
 
@@ -247,7 +240,7 @@ func unsupportedFeature(path []string) string {
 }
 
 // writeResponse sends what a handler has returned.
-func writeResponse(logger *slog.Logger, w http.ResponseWriter, r *http.Request, result any, err error) {
+func (s *services) writeResponse(w http.ResponseWriter, r *http.Request, result any, err error) {
 	status := http.StatusOK
 	if err != nil {
 		status, result = errcode.Of(err).HTTPStatus(), map[string]string{"reason": err.Error()}
@@ -255,7 +248,7 @@ func writeResponse(logger *slog.Logger, w http.ResponseWriter, r *http.Request, 
 			w.Header().Set("WWW-Authenticate", `Bearer realm="Geminga"`)
 		}
 		if status == http.StatusServiceUnavailable && r.Context().Err() == nil {
-			logger.Warn("an admin request failed", "method", r.Method, "path", r.URL.EscapedPath(), "error", err)
+			s.Logger.Warn("an admin request failed", "method", r.Method, "path", r.URL.EscapedPath(), "error", err)
 		}
 	}
 	switch result := result.(type) {
@@ -276,11 +269,8 @@ func writeResponse(logger *slog.Logger, w http.ResponseWriter, r *http.Request, 
 }
 
 // plainText is a result that Pulsar sends without JSON's quotes.
-type plainText string
-
-func (t plainText) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
-	w.Header().Set("Content-Type", "text/plain; charset=utf-8")
-	_, _ = io.WriteString(w, string(t)) // the client has gone
+func plainText(text string) http.Handler {
+	return adminrpc.Response{Status: http.StatusOK, Header: http.Header{"Content-Type": {"text/plain; charset=utf-8"}}, Body: []byte(text)}
 }
 
 // pendingRegions answers 204 to a change that every region has heard of, and otherwise 202 with those that will later.

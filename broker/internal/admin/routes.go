@@ -1,7 +1,6 @@
 package admin
 
 import (
-	"cmp"
 	"context"
 	"net/http"
 	"net/url"
@@ -9,8 +8,6 @@ import (
 	"strings"
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
-	"github.com/geminga-mq/geminga/broker/internal/ops"
-	"github.com/geminga-mq/geminga/broker/internal/status"
 	"github.com/geminga-mq/geminga/internal/names"
 )
 
@@ -65,31 +62,29 @@ func on(request string, needs permission, handle handler, traits ...trait) route
 func (r route) is(t trait) bool { return slices.Contains(r.traits, t) }
 
 // brokerRoutes, with those of localHandlers, are the whole API. The first match wins.
-func brokerRoutes(o Options, f finder, do ops.Operations, reporter *status.Reporter) []route {
-	topicPolicies := &topicPolicyHandlers{f, o.Events}
+func brokerRoutes(s *services) []route {
 	return slices.Concat(
 		// A role may have a name that a later route takes for a word of its own.
-		(&permissionHandlers{f}).routes(),
-		(&clusterHandlers{f}).routes(),
-		(&isolationHandlers{f}).routes(),
-		(&tenantHandlers{f, do.Deletes}).routes(),
-		(&namespaceHandlers{f, do.Namespaces, do.Deletes}).routes(),
-		(&namespacePolicyHandlers{f, o.Links, o.Failover}).routes(),
-		(&topicHandlers{f, o.Directory, topicPolicies, do.Topics, do.Deletes}).routes(),
-		topicPolicies.routes(),
-		(&statsHandlers{f}).routes(),
-		(&subscriptionHandlers{f, do.Subscriptions}).routes(),
-		(&messageHandlers{f}).routes(),
-		(&schemaHandlers{f, o.Schemas}).routes(),
+		(&permissionHandlers{s}).routes(),
+		(&clusterHandlers{s}).routes(),
+		(&tenantHandlers{s}).routes(),
+		(&namespaceHandlers{s}).routes(),
+		(&namespacePolicyHandlers{s}).routes(),
+		(&topicHandlers{s}).routes(),
+		(&topicPolicyHandlers{s}).routes(),
+		(&statsHandlers{s}).routes(),
+		(&subscriptionHandlers{s}).routes(),
+		(&messageHandlers{s}).routes(),
+		(&schemaHandlers{s}).routes(),
 		// These go after a namespace's own, since a tenant may have a namespace named antiAffinity.
-		(&hintHandlers{f}).routes(),
-		(&lookupHandlers{f, o.Failover}).routes(),
-		(&socketHandlers{o.Sockets, o.Logger}).routes(),
-		(&brokerHandlers{f, o.Topics, o.RPC, metricsSource{o.Metrics, o.TopicMetrics, o.Logger}}).routes(),
-		(&nodeHandlers{f, o.Links, reporter, do.Nodes}).routes(),
-		(&ledgerHandlers{f, o.Storage}).routes(),
-		(&statusHandlers{f, o.Storage, reporter, o.Audit}).routes(),
-		(&searchHandlers{f, o.Storage, o.Topics, reporter}).routes(),
+		(&hintHandlers{s}).routes(),
+		(&lookupHandlers{s}).routes(),
+		(&socketHandlers{s}).routes(),
+		(&brokerHandlers{s}).routes(),
+		(&nodeHandlers{s}).routes(),
+		(&ledgerHandlers{s}).routes(),
+		(&statusHandlers{s}).routes(),
+		(&searchHandlers{s}).routes(),
 	)
 }
 
@@ -112,6 +107,17 @@ func show[T any](find func(*request) (T, error), part func(T) any) handler {
 // perform returns the handler for an operation that needs nothing but its target.
 func perform[T any](find func(*request) (T, error), operation func(context.Context, adminrpc.Caller, T) error) handler {
 	return with(find, func(r *request, target T) (any, error) { return nil, operation(r.ctx, r.caller, target) })
+}
+
+// performWith is perform for an operation that also takes an argument.
+func performWith[T, A any](find func(*request) (T, error), decode func(*request) (A, error), operation func(context.Context, adminrpc.Caller, T, A) error) handler {
+	return with(find, func(r *request, target T) (any, error) {
+		argument, err := decode(r)
+		if err != nil {
+			return nil, err
+		}
+		return nil, operation(r.ctx, r.caller, target, argument)
+	})
 }
 
 // report is perform for an operation that has a result.
@@ -228,10 +234,10 @@ func (h *router) normalizeSchemaPath(rest []string) []string {
 	if len(rest) >= 5 && rest[4] == "schema" {
 		return joinRegion(rest)
 	}
-	if len(rest) >= 4 && h.catalog != nil {
-		_, ordinary := h.catalog.Namespaces.Get(names.Namespace{Tenant: rest[0], Name: rest[1]})
-		if _, pinned := h.catalog.Namespaces.Get(names.Namespace{Tenant: rest[0], Region: h.node.Region(), Name: rest[1]}); pinned && !ordinary {
-			return joinRegion(slices.Insert(slices.Clone(rest), 1, h.node.Region()))
+	if len(rest) >= 4 && h.Catalog != nil {
+		_, ordinary := h.Catalog.Namespaces.Get(names.Namespace{Tenant: rest[0], Name: rest[1]})
+		if _, pinned := h.Catalog.Namespaces.Get(names.Namespace{Tenant: rest[0], Region: h.Node.Region(), Name: rest[1]}); pinned && !ordinary {
+			return joinRegion(slices.Insert(slices.Clone(rest), 1, h.Node.Region()))
 		}
 	}
 	return rest
@@ -248,14 +254,6 @@ func cutPathPrefix(path []string, root string) (rest []string, under bool) {
 // joinRegion makes one segment of the region and the namespace that follow a tenant.
 func joinRegion(rest []string) []string {
 	return append([]string{rest[0], rest[1] + "/" + rest[2]}, rest[3:]...)
-}
-
-// inRegion narrows a tenant's namespaces to those pinned to a region, or for "global" to the ordinary ones.
-func inRegion(namespaces []names.Namespace, region string) []names.Namespace {
-	if region == "" {
-		return namespaces
-	}
-	return slices.DeleteFunc(namespaces, func(n names.Namespace) bool { return !strings.EqualFold(cmp.Or(n.Region, "global"), region) })
 }
 
 // topicNamesAsRequested returns the full names of the topics of a request's namespace, as the request wrote that.

@@ -24,7 +24,7 @@ func TestNoRouteHidesALaterOne(t *testing.T) {
 func TestAWebPageCannotChangeAnything(t *testing.T) {
 	r, w := httptest.NewRequest(http.MethodPost, "/admin/v2/namespaces/acme/shop/retention", nil), httptest.NewRecorder()
 	r.Header.Set("Sec-Fetch-Site", "cross-site")
-	new(router).ServeHTTP(w, r)
+	(&router{services: new(services)}).ServeHTTP(w, r)
 	if w.Code != http.StatusForbidden {
 		t.Errorf("got %d %s", w.Code, w.Body)
 	}

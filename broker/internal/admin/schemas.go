@@ -10,10 +10,7 @@ import (
 )
 
 // schemaHandlers serve a topic's schemas. As in Pulsar, a topic need not exist to have one.
-type schemaHandlers struct {
-	finder
-	schemas *schema.Registry
-}
+type schemaHandlers struct{ *services }
 
 func (h *schemaHandlers) routes() []route {
 	const path = v2 + "/schemas/{tenant}/{namespace}/{topic}"
@@ -53,7 +50,7 @@ func schemaData(v schema.Version) jsonObject {
 }
 
 func (h *schemaHandlers) getLatestSchema(r *request, t ops.Topic) (any, error) {
-	v, err := h.schemas.Latest(r.ctx, t.Name)
+	v, err := h.Schemas.Latest(r.ctx, t.Name)
 	return schemaData(v), err
 }
 
@@ -62,17 +59,17 @@ func (h *schemaHandlers) getSchemaVersion(r *request, t ops.Topic) (any, error) 
 	if err != nil {
 		return nil, errcode.Invalid.Errorf("a schema version is a number, not %.100q", r.pathValues["version"])
 	}
-	v, err := h.schemas.Get(r.ctx, t.Name, number)
+	v, err := h.Schemas.Get(r.ctx, t.Name, number)
 	return schemaData(v), err
 }
 
 func (h *schemaHandlers) listSchemas(r *request, t ops.Topic) (any, error) {
-	versions, err := h.schemas.All(r.ctx, t.Name)
+	versions, err := h.Schemas.All(r.ctx, t.Name)
 	return jsonObject{"getSchemaResponses": listOf(versions, schemaData)}, err
 }
 
 func (h *schemaHandlers) getSchemaLedgers(r *request, t ops.Topic) (any, error) {
-	versions, err := h.schemas.Index(r.ctx, t.Name)
+	versions, err := h.Schemas.Index(r.ctx, t.Name)
 	if err != nil || len(versions) == 0 {
 		return nil, cmp.Or(err, errcode.NotFound.Errorf("topic %s has no schema", t.Name))
 	}
@@ -84,21 +81,21 @@ func (h *schemaHandlers) getSchemaLedgers(r *request, t ops.Topic) (any, error) 
 }
 
 func (h *schemaHandlers) findSchema(r *request, t ops.Topic, s schema.Schema) (any, error) {
-	number, err := h.schemas.Find(r.ctx, t.Name, s)
+	number, err := h.Schemas.Find(r.ctx, t.Name, s)
 	return jsonObject{"version": number}, err
 }
 
 func (h *schemaHandlers) testSchema(r *request, t ops.Topic, s schema.Schema) (any, error) {
-	strategy, err := h.schemas.Test(r.ctx, t.Name, s)
+	strategy, err := h.Schemas.Test(r.ctx, t.Name, s)
 	return jsonObject{"compatibility": err == nil, "schemaCompatibilityStrategy": strategy}, errcode.Ignore(errcode.IncompatibleSchema, err)
 }
 
 func (h *schemaHandlers) uploadSchema(r *request, t ops.Topic, s schema.Schema) (any, error) {
-	number, err := h.schemas.Upload(r.ctx, t.Name, s)
+	number, err := h.Schemas.Upload(r.ctx, t.Name, s)
 	return jsonObject{"version": jsonObject{"version": number}}, err
 }
 
 func (h *schemaHandlers) deleteSchemas(r *request, t ops.Topic) (any, error) {
-	number, err := h.schemas.Delete(r.ctx, t.Name, r.boolQuery("force"))
+	number, err := h.Schemas.Delete(r.ctx, t.Name, r.boolQuery("force"))
 	return jsonObject{"version": number}, err
 }

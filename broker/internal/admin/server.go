@@ -56,12 +56,19 @@ type Options struct {
 	Logger      *slog.Logger
 }
 
+// services are what every handler works with. On a node that is no broker, the operations and the reporter are of no use.
+type services struct {
+	Options
+	ops      ops.Operations
+	reporter *status.Reporter
+	running  *tasks.Group // ends the changes under way, and the WebSockets being relayed
+}
+
 // Server answers clients on a node's HTTP ports, and the region's other nodes on the port between nodes.
 type Server struct {
-	http    *http.Server
-	rpc     *adminrpc.Client
-	running *tasks.Group // ends the changes under way, and the WebSockets being relayed
-	serving sync.WaitGroup
+	http     *http.Server
+	services *services
+	serving  sync.WaitGroup
 }
 
 // fromNodeKey is the key of a context's value: whether a request came through the port between nodes.
@@ -77,31 +84,24 @@ func Serve(listeners []net.Listener, o Options) *Server {
 		o.Metrics = prometheus.Gatherers{}
 	}
 	o.RPC = adminrpc.NewClient(o.Node)
-	s, operations := &Server{rpc: o.RPC, running: tasks.NewGroup()}, ops.New(&o.Options)
-	find := finder{o.Node, o.Catalog, o.Ownership, o.Lookup, operations.Reader}
-	local := &localHandlers{find, metricsSource{o.Metrics, o.TopicMetrics, o.Logger}}
-	api := &router{
-		finder: find, local: local.routes(), access: authorizer{finder: find, auth: o.Auth}, running: s.running.Context(),
-		metadataMemory: o.MetadataMemory, audit: o.Audit, logger: o.Logger,
-	}
+	shared := &services{o, ops.New(&o.Options), &status.Reporter{Options: &o.Options, Failover: o.Failover}, tasks.NewGroup()}
+	s, local := &Server{services: shared}, &localHandlers{shared}
+	api := &router{services: shared, local: local.routes(), access: authorizer{services: shared}}
 	var nodes net.Listener
-	if o.Catalog == nil {
-		api.relay = &relay{node: o.Node, rpc: s.rpc, running: s.running, logger: o.Logger}
-	} else {
-		reporter := &status.Reporter{Options: &o.Options, Failover: o.Failover}
-		operations.Deletes.ServePeers()
-		reporter.ServePeers()
-		api.routes, api.access.issuers = brokerRoutes(o, find, operations, reporter), o.Catalog.Issuers
+	if o.Catalog != nil {
+		shared.ops.Deletes.ServePeers()
+		shared.reporter.ServePeers()
+		api.routes, api.access.issuers = brokerRoutes(shared), o.Catalog.Issuers
 		nodes = o.Node.Listen(adminrpc.Service)
 		listeners = append([]net.Listener{nodes}, listeners...)
 	}
 	tracker := &connTracker{limiter: o.ConnLimiter}
 	// Probes are answered before the connection limit applies: a node at its limit is still alive.
-	state, limited := cmp.Or(o.Probes, new(probes.Probes)), tracker.middleware(api)
+	state := cmp.Or(o.Probes, new(probes.Probes))
 	state.Started(api, local.checkHealth)
 	handler := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if !state.Answer(w, r) {
-			limited.ServeHTTP(w, r)
+			api.serveWithinLimit(w, r)
 		}
 	})
 	s.http = &http.Server{
@@ -133,9 +133,9 @@ func (s *Server) Close(ctx context.Context) {
 	if s.http.Shutdown(ctx) != nil {
 		s.http.Close()
 	}
-	s.running.Stop()
+	s.services.running.Stop()
 	s.serving.Wait()
-	s.rpc.Close()
+	s.services.RPC.Close()
 }
 
 // connTracker counts the HTTP server's connections against the node's limit. Those from other nodes were counted by
@@ -146,23 +146,19 @@ type connTracker struct {
 }
 
 type trackedConn struct {
-	admission.Ticket
-	upgraded bool
+	admission.Ticket // zero if it is not counted
+	opened           time.Time
+	upgraded         bool
 }
 
-// These are the keys of a connection's *trackedConn, and of the time when it was opened.
-type (
-	trackedConnKey struct{}
-	connectedAtKey struct{}
-)
+type trackedConnKey struct{}
 
 func (t *connTracker) connContext(ctx context.Context, socket net.Conn) context.Context {
-	ctx = context.WithValue(ctx, connectedAtKey{}, time.Now())
-	if fromNode(ctx) || t.limiter == nil {
-		return ctx
+	tracked := &trackedConn{opened: time.Now()}
+	if !fromNode(ctx) && t.limiter != nil {
+		tracked.Ticket = t.limiter.Admit(socket, false)
+		t.conns.Store(socket, tracked)
 	}
-	tracked := &trackedConn{Ticket: t.limiter.Admit(socket, false)}
-	t.conns.Store(socket, tracked)
 	return context.WithValue(ctx, trackedConnKey{}, tracked)
 }
 
@@ -177,30 +173,24 @@ func (t *connTracker) connState(socket net.Conn, state http.ConnState) {
 	}
 }
 
-// middleware answers 503 on a connection that is over the limit, and closes it. The node's own routes, such as health,
-// are still served.
-func (t *connTracker) middleware(api *router) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		tracked, counted := r.Context().Value(trackedConnKey{}).(*trackedConn)
-		if !counted {
-			api.ServeHTTP(w, r)
+// serveWithinLimit answers 503 on a connection that is over the limit, and closes it. The node's own routes, such as
+// health, are still served.
+func (h *router) serveWithinLimit(w http.ResponseWriter, r *http.Request) {
+	tracked := r.Context().Value(trackedConnKey{}).(*trackedConn)
+	defer func() {
+		if tracked.upgraded {
+			tracked.Release()
+		}
+	}()
+	if tracked.Refusal != nil {
+		w.Header().Set("Connection", "close")
+		if _, _, local := findRoute(h.local, r.Method, pathSegments(r.URL)); !local {
+			// This bypasses writeResponse, which would log every refusal.
+			writeJSON(w, http.StatusServiceUnavailable, jsonObject{"reason": tracked.Refusal.Error()})
 			return
 		}
-		defer func() {
-			if tracked.upgraded {
-				tracked.Release()
-			}
-		}()
-		if tracked.Refusal != nil {
-			w.Header().Set("Connection", "close")
-			if _, _, local := findRoute(api.local, r.Method, pathSegments(r.URL)); !local {
-				// This bypasses writeResponse, which would log every refusal.
-				writeJSON(w, http.StatusServiceUnavailable, jsonObject{"reason": tracked.Refusal.Error()})
-				return
-			}
-		}
-		api.ServeHTTP(w, r)
-	})
+	}
+	h.ServeHTTP(w, r)
 }
 
 // connectionAgeHeader has the age of the client's connection to a node that only relays.
@@ -212,8 +202,8 @@ func (r *request) connectionAge() time.Duration {
 		age, _ := time.ParseDuration(r.Header.Get(connectionAgeHeader)) // a node of version 1 does not say
 		return age
 	}
-	if opened, ok := r.Context().Value(connectedAtKey{}).(time.Time); ok {
-		return time.Since(opened)
+	if tracked, ok := r.Context().Value(trackedConnKey{}).(*trackedConn); ok {
+		return time.Since(tracked.opened)
 	}
 	return 0
 }

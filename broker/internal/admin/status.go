@@ -10,11 +10,9 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/adminapi"
-	"github.com/geminga-mq/geminga/broker/internal/audit"
 	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/broker/internal/status"
 	"github.com/geminga-mq/geminga/cluster"
-	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/ledgerlabel"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -24,12 +22,7 @@ import (
 )
 
 // statusHandlers tell operators how a region is doing, and who changed what.
-type statusHandlers struct {
-	finder
-	storage  *storage.Service
-	reporter *status.Reporter
-	audit    *audit.Log
-}
+type statusHandlers struct{ *services }
 
 func (h *statusHandlers) routes() []route {
 	return []route{
@@ -46,7 +39,7 @@ func (h *statusHandlers) routes() []route {
 // getCaller tells callers who they are taken for, and by which region.
 func (h *statusHandlers) getCaller(r *request) (any, error) {
 	return jsonObject{
-		"region": h.node.Region(), "role": r.role(), "anonymous": r.caller.Anonymous, "superuser": r.caller.Superuser,
+		"region": h.Node.Region(), "role": r.role(), "anonymous": r.caller.Anonymous, "superuser": r.caller.Superuser,
 		"tenants": nonNilSlice(h.tenantsOf(r)),
 	}, nil
 }
@@ -81,17 +74,17 @@ func (h *statusHandlers) listLag(r *request) (any, error) {
 
 // listConflicts adds to the catalog's the plain topics whose names another region has given to partitioned ones.
 func (h *statusHandlers) listConflicts(r *request) (any, error) {
-	conflicts, err := h.catalog.Conflicts.List(r.ctx)
+	conflicts, err := h.Catalog.Conflicts.List(r.ctx)
 	if err != nil {
 		return nil, err
 	}
-	logs, err := h.storage.Logs(r.ctx, "")
+	logs, err := h.Storage.Logs(r.ctx, "")
 	for _, log := range logs {
 		name, notATopic := names.TopicOfLog(log)
-		if count := h.catalog.Partitions.Count(name); notATopic == nil && count > 0 {
+		if count := h.Catalog.Partitions.Count(name); notATopic == nil && count > 0 {
 			conflicts = append(conflicts, policy.Conflict{
-				ID: "hidden/" + log, Kind: policy.Impossible, Subject: name.String(), Field: "partitions", FoundBy: h.node.Region(),
-				Lost: policy.ConflictValue{Value: "0", Region: h.node.Region()}, Kept: policy.ConflictValue{Value: fmt.Sprint(count)},
+				ID: "hidden/" + log, Kind: policy.Impossible, Subject: name.String(), Field: "partitions", FoundBy: h.Node.Region(),
+				Lost: policy.ConflictValue{Value: "0", Region: h.Node.Region()}, Kept: policy.ConflictValue{Value: fmt.Sprint(count)},
 				Reason: "it was made with partitions in one region and without in another: its messages are kept here, but new clients reach only the partitions",
 			})
 		}
@@ -101,27 +94,21 @@ func (h *statusHandlers) listConflicts(r *request) (any, error) {
 
 func (h *statusHandlers) listAuditRecords(r *request) (any, error) {
 	if r.caller.Superuser {
-		return h.audit.All(r.ctx)
+		return h.Audit.All(r.ctx)
 	}
-	records, err := h.audit.OfTenants(r.ctx, h.tenantsOf(r))
+	records, err := h.Audit.OfTenants(r.ctx, h.tenantsOf(r))
 	return nonNilSlice(records), err
 }
 
 // nodeHandlers list a region's nodes, take them out of it, and finalize its upgrade.
-type nodeHandlers struct {
-	finder
-	links    *geo.Links
-	reporter *status.Reporter
-	nodes    *ops.Nodes
-}
+type nodeHandlers struct{ *services }
 
 func (h *nodeHandlers) routes() []route {
 	const path = gemingaV1 + "/nodes/{node}"
-	named := h.findNode
 	return []route{
 		on(ops.NodesRoute, superuser, func(r *request) (any, error) { return h.reporter.Nodes(r.ctx) }),
-		on(del+path, superuser, perform(named, h.nodes.Remove)),
-		on(post+del+path+"/drain", superuser, with(named, h.drain), allowedWhenFull),
+		on(del+path, superuser, perform(h.findNode, h.ops.Nodes.Remove)),
+		on(post+del+path+"/drain", superuser, with(h.findNode, h.drain), allowedWhenFull),
 		on(get+gemingaV1+"/upgrade", superuser, h.getUpgrade),
 		on(post+gemingaV1+"/upgrade", superuser, h.finalizeUpgrade, allowedWhenFull),
 	}
@@ -129,27 +116,27 @@ func (h *nodeHandlers) routes() []route {
 
 // drain starts a drain on POST, and calls it off on DELETE.
 func (h *nodeHandlers) drain(r *request, node cluster.NodeStatus) (any, error) {
-	return nil, h.nodes.Drain(r.ctx, r.caller, node, r.Method == http.MethodPost)
+	return nil, h.ops.Nodes.Drain(r.ctx, r.caller, node, r.Method == http.MethodPost)
 }
 
 func (h *nodeHandlers) getUpgrade(r *request) (any, error) {
-	u, err := h.node.Upgrade(r.ctx)
+	u, err := h.Node.Upgrade(r.ctx)
 	if err != nil {
 		return nil, err
 	}
-	s := adminapi.Upgrade{Region: h.node.Region(), Version: u.Version, NewestVersion: version.Newest, Nodes: u.Nodes, Links: []adminapi.LinkVersion{}}
+	s := adminapi.Upgrade{Region: h.Node.Region(), Version: u.Version, NewestVersion: version.Newest, Nodes: u.Nodes, Links: []adminapi.LinkVersion{}}
 	for _, node := range u.Nodes {
 		s.NewestVersion = max(s.NewestVersion, node.MaxVersion)
 	}
 	s.OlderNodes = nonNilSlice(u.OlderNodes(s.NewestVersion))
-	for _, l := range h.links.Status() {
+	for _, l := range h.Links.Status() {
 		s.Links = append(s.Links, adminapi.LinkVersion{Region: l.Region, Up: l.Up, Version: l.Version, PeerVersion: l.PeerVersion})
 	}
 	return s, nil
 }
 
 func (h *nodeHandlers) finalizeUpgrade(r *request) (any, error) {
-	if err := h.node.FinalizeUpgrade(r.ctx); errors.Is(err, cluster.ErrOlderNodes) {
+	if err := h.Node.FinalizeUpgrade(r.ctx); errors.Is(err, cluster.ErrOlderNodes) {
 		return nil, errcode.Conflict.Wrap(err)
 	} else if err != nil {
 		return nil, err
@@ -158,17 +145,14 @@ func (h *nodeHandlers) finalizeUpgrade(r *request) (any, error) {
 }
 
 // ledgerHandlers show what is stored. A tenant's admin sees only what is known to be its own.
-type ledgerHandlers struct {
-	finder
-	storage *storage.Service
-}
+type ledgerHandlers struct{ *services }
 
 func (h *ledgerHandlers) routes() []route {
 	return []route{
 		on(get+gemingaV1+"/ledgers", anyAdmin, h.listLedgers),
-		on(get+gemingaV1+"/ledgers/{ledger}", anyAdmin, func(r *request) (any, error) { return h.withLedger(r, h.storage.Ledger) }),
+		on(get+gemingaV1+"/ledgers/{ledger}", anyAdmin, func(r *request) (any, error) { return h.withLedger(r, h.Storage.Ledger) }),
 		on(get+gemingaV1+"/ledgers/{ledger}/verify", superuser, h.verifyLedger),
-		on(get+gemingaV1+"/orphans", superuser, func(r *request) (any, error) { return h.storage.Orphans(r.ctx) }),
+		on(get+gemingaV1+"/orphans", superuser, func(r *request) (any, error) { return h.Storage.Orphans(r.ctx) }),
 	}
 }
 
@@ -186,7 +170,7 @@ func (h *ledgerHandlers) listLedgers(r *request) (any, error) {
 		return nil, errcode.Invalid.Wrap(err)
 	}
 	sees := h.ledgerVisibility(r)
-	ledgers, err := h.storage.Ledgers(r.ctx, func(metadata map[string]string) bool {
+	ledgers, err := h.Storage.Ledgers(r.ctx, func(metadata map[string]string) bool {
 		label := ledgerlabel.Of(metadata)
 		return sees(label) && filter.Selects(label)
 	})
@@ -201,7 +185,7 @@ func (h *ledgerHandlers) verifyLedger(r *request) (any, error) {
 		return nil, err
 	}
 	return h.withLedger(r, func(ctx context.Context, id int64) (storage.LedgerDetail, error) {
-		return h.storage.VerifyLedger(ctx, id, from)
+		return h.Storage.VerifyLedger(ctx, id, from)
 	})
 }
 
@@ -215,7 +199,7 @@ func (h *ledgerHandlers) withLedger(r *request, describe func(context.Context, i
 	detail, err := describe(r.ctx, stored.Ledger)
 	label := ledgerlabel.Of(detail.Metadata)
 	if errors.Is(err, storage.ErrNoLedger) || err == nil && !h.ledgerVisibility(r)(label) {
-		return nil, errcode.NotFound.Errorf("region %s has no ledger %d", h.node.Region(), id)
+		return nil, errcode.NotFound.Errorf("region %s has no ledger %d", h.Node.Region(), id)
 	}
 	return adminapi.LedgerDetail{LedgerDetail: detail, Label: label}, err
 }

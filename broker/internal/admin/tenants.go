@@ -6,28 +6,24 @@ import (
 	"slices"
 	"time"
 
-	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/policy"
 )
 
 // tenantHandlers serve tenants, their limits and the issuers of their tokens.
-type tenantHandlers struct {
-	finder
-	deletes *ops.Deletes
-}
+type tenantHandlers struct{ *services }
 
 func (h *tenantHandlers) routes() []route {
 	const path, issuer = v2 + "/tenants/{tenant}", gemingaV1 + "/tenants/{tenant}/issuer"
 	return slices.Concat(
 		[]route{
 			on(get+v2+"/tenants", anyAdmin, h.listTenants),
-			on(get+path, tenantAdmin, h.getTenant),
-			on(put+path, superuser, store((*request).tenant, h.catalog.Tenants.Create)),
-			on(post+path, superuser, store((*request).tenant, h.catalog.Tenants.Update)),
-			on(del+path, superuser, deleting(h.findTenant, h.deletes.Tenant)),
-			on(get+issuer, tenantAdmin, h.getIssuer),
+			on(get+path, tenantAdmin, with(h.findTenant, h.getTenant)),
+			on(put+path, superuser, store((*request).tenant, h.Catalog.Tenants.Create)),
+			on(post+path, superuser, store((*request).tenant, h.Catalog.Tenants.Update)),
+			on(del+path, superuser, deleting(h.findTenant, h.ops.Deletes.Tenant)),
+			on(get+issuer, tenantAdmin, with(h.findTenant, h.getIssuer)),
 			on(put+issuer, tenantAdmin, with(h.findTenant, h.setIssuer), secretBody, allowedWhenFull),
 			on(del+issuer, tenantAdmin, with(h.findTenant, h.removeIssuer), secretBody),
 		},
@@ -51,16 +47,14 @@ func (h *tenantHandlers) listTenants(r *request) (any, error) {
 	return nonNilSlice(h.tenantsOf(r)), nil
 }
 
-func (h *tenantHandlers) getTenant(r *request) (any, error) {
-	t, err := h.findTenant(r)
+func (h *tenantHandlers) getTenant(r *request, t policy.Tenant) (any, error) {
 	t.Regions, t.AdminRoles = nonNilSlice(t.Regions), nonNilSlice(t.AdminRoles)
-	return tenantObject(&t), err
+	return tenantObject(&t), nil
 }
 
-func (h *tenantHandlers) getIssuer(r *request) (any, error) {
-	t, err := h.findTenant(r)
+func (h *tenantHandlers) getIssuer(r *request, t policy.Tenant) (any, error) {
 	if t.Issuer == nil {
-		return nil, err
+		return nil, nil
 	}
 	return t.Issuer, nil
 }
@@ -83,11 +77,11 @@ func (h *tenantHandlers) setIssuer(r *request, t policy.Tenant) (any, error) {
 	if issuer.JWKSURL != "" && !r.caller.Superuser && (t.Issuer == nil || t.Issuer.JWKSURL != issuer.JWKSURL) {
 		return nil, errcode.Forbidden.Errorf("only a superuser may set jwksUrl: give the keys themselves, as publicKey or jwks")
 	}
-	return nil, h.catalog.Tenants.SetIssuer(r.ctx, t.Name, &issuer)
+	return nil, h.Catalog.Tenants.SetIssuer(r.ctx, t.Name, &issuer)
 }
 
 func (h *tenantHandlers) removeIssuer(r *request, t policy.Tenant) (any, error) {
-	return nil, h.catalog.Tenants.SetIssuer(r.ctx, t.Name, nil)
+	return nil, h.Catalog.Tenants.SetIssuer(r.ctx, t.Name, nil)
 }
 
 // limitRoutes are our own, since Pulsar has no limits for a tenant. Each takes a bare number.
@@ -108,7 +102,7 @@ func (h *tenantHandlers) limitRoutes(limit policy.TenantLimit, example string, o
 		if err != nil {
 			return nil, err
 		}
-		return nil, h.catalog.Tenants.SetLimit(r.ctx, tenant, limit, value)
+		return nil, h.Catalog.Tenants.SetLimit(r.ctx, tenant, limit, value)
 	}
 	path := gemingaV1 + "/tenants/{tenant}/" + string(limit)
 	return []route{on(get+path, tenantAdmin, read), on(post+del+path, superuser, change, allowedWhenFull)}

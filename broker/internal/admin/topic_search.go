@@ -10,23 +10,16 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/ops"
-	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/broker/internal/status"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy"
-	"github.com/geminga-mq/geminga/storage"
 )
 
 // searchHandlers list topics and namespaces with their rates and backlogs, but only those whose stats the caller may
 // read. Each broker searches and sorts its own topics from memory, and sends on no more than could be on the page.
-type searchHandlers struct {
-	finder
-	storage  *storage.Service
-	registry *registry.Registry
-	reporter *status.Reporter
-}
+type searchHandlers struct{ *services }
 
 func (h *searchHandlers) routes() []route {
 	return []route{
@@ -180,13 +173,13 @@ func (f *searchResults) sortAndTruncate(s *topicSearch) {
 }
 
 func (h *searchHandlers) visibleInSearch(r *request, s *topicSearch, name names.Topic) bool {
-	return s.covers(name.Namespace) && !events.IsTopic(name) && h.catalog.Permissions.May(r.caller.Identity, name, policy.Produce, policy.Consume)
+	return s.covers(name.Namespace) && !events.IsTopic(name) && h.Catalog.Permissions.May(r.caller.Identity, name, policy.Produce, policy.Consume)
 }
 
 // searchRegion searches the region, or for another node, this broker.
 func (h *searchHandlers) searchRegion(r *request, s *topicSearch) (all searchResults, complete bool) {
 	local := func() searchResults {
-		loaded, node := h.registry.Loaded(), h.node.Self().Name
+		loaded, node := h.Topics.Loaded(), h.Node.Self().Name
 		f := searchResults{Namespaces: map[string]load{}, Loaded: len(loaded)}
 		for _, t := range loaded {
 			if h.visibleInSearch(r, s, t.Name()) {
@@ -218,13 +211,13 @@ func (h *searchHandlers) searchRegion(r *request, s *topicSearch) (all searchRes
 // unusedPartitions exist in the catalog alone: a partition gets its log when it is first used.
 func (h *searchHandlers) unusedPartitions(r *request, s *topicSearch) ([]names.Topic, error) {
 	var partitions []names.Topic
-	for _, n := range h.namespaces() {
-		if !s.covers(n.Name) || !n.ServedIn(h.node.Region()) {
+	for _, n := range h.namespacesOf(h.Catalog.Tenants.Names()) {
+		if !s.covers(n.Name) || !n.ServedIn(h.Node.Region()) {
 			continue
 		}
-		for _, parent := range h.catalog.Partitions.Topics(n.Name) {
+		for _, parent := range h.Catalog.Partitions.Topics(n.Name) {
 			if h.visibleInSearch(r, s, parent) {
-				partitions = append(partitions, ops.Topic{Name: parent, Partitions: h.catalog.Partitions.Count(parent)}.Logs()...)
+				partitions = append(partitions, ops.Topic{Name: parent, Partitions: h.Catalog.Partitions.Count(parent)}.Logs()...)
 			}
 		}
 	}
@@ -233,7 +226,7 @@ func (h *searchHandlers) unusedPartitions(r *request, s *topicSearch) ([]names.T
 	}
 	ctx, cancel := context.WithTimeout(r.ctx, adminrpc.QueryTimeout)
 	defer cancel()
-	logs, err := h.storage.Logs(ctx, "")
+	logs, err := h.Storage.Logs(ctx, "")
 	if err != nil {
 		return nil, err
 	}
@@ -242,17 +235,6 @@ func (h *searchHandlers) unusedPartitions(r *request, s *topicSearch) ([]names.T
 		_, used := slices.BinarySearch(logs, name.LogName())
 		return used
 	}), nil
-}
-
-func (h *searchHandlers) namespaces() (all []policy.Namespace) {
-	for _, tenant := range h.catalog.Tenants.Names() {
-		for _, name := range h.catalog.Namespaces.Names(tenant) {
-			if n, exists := h.catalog.Namespaces.Get(name); exists {
-				all = append(all, n)
-			}
-		}
-	}
-	return all
 }
 
 func (h *searchHandlers) searchTopics(r *request, s topicSearch) (any, error) {
@@ -280,13 +262,13 @@ func (h *searchHandlers) listNamespaceLoads(r *request) (any, error) {
 		return found, nil
 	}
 	rows := []namespaceLoad{}
-	for _, n := range h.namespaces() {
+	for _, n := range h.namespacesOf(h.Catalog.Tenants.Names()) {
 		l, used := found.Namespaces[n.Name.String()]
-		if !used && !h.catalog.Permissions.MayList(r.caller.Identity, n.Name) {
+		if !used && !h.Catalog.Permissions.MayList(r.caller.Identity, n.Name) {
 			continue
 		}
-		row := namespaceLoad{Namespace: n.Name.String(), ServedHere: n.ServedIn(h.node.Region()), load: l}
-		if h.catalog.Permissions.Administers(r.caller.Identity, n.Name.Tenant) {
+		row := namespaceLoad{Namespace: n.Name.String(), ServedHere: n.ServedIn(h.Node.Region()), load: l}
+		if h.Catalog.Permissions.Administers(r.caller.Identity, n.Name.Tenant) {
 			row.Replication = n.Replication
 		}
 		rows = append(rows, row)

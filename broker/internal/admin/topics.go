@@ -8,7 +8,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/geminga-mq/geminga/broker/internal/directory"
 	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/broker/internal/stats"
@@ -20,13 +19,7 @@ import (
 )
 
 // topicHandlers list, create and delete topics, and act on them as a whole.
-type topicHandlers struct {
-	finder
-	directory *directory.Directory
-	policies  *topicPolicyHandlers
-	topics    *ops.Topics
-	deletes   *ops.Deletes
-}
+type topicHandlers struct{ *services }
 
 func (h *topicHandlers) routes() []route {
 	const listing, partitions = v2 + "/persistent/{tenant}/{namespace}", ops.TopicPath + "/partitions"
@@ -34,23 +27,23 @@ func (h *topicHandlers) routes() []route {
 	return []route{
 		on(get+ops.NamespacePath+"/topics", mayList, h.listTopicsByMode, askedBeforeLookup),
 		on(get+listing, mayList, h.listTopics),
-		on(get+listing+"/partitioned", mayList, h.listPartitioned),
+		on(get+listing+"/partitioned", mayList, with(h.findNamespace, h.listPartitioned)),
 
 		on(ops.CreateTopicRoute, tenantAdmin, with(served, h.create), notAudited),
-		on(ops.DeleteTopicRoute, tenantAdmin, deleting((*request).topic, h.deletes.Topic), auditedForTopic),
+		on(ops.DeleteTopicRoute, tenantAdmin, deleting((*request).topic, h.ops.Deletes.Topic), auditedForTopic),
 		on(get+partitions, mayLookUp, with(served, h.getPartitions), askedBeforeLookup),
 		on(put+partitions, tenantAdmin, with(served, h.createPartitioned), notAudited),
 		on(post+partitions, tenantAdmin, with(served, h.grow), notAudited),
-		on(del+partitions, tenantAdmin, deleting(served, h.deletes.PartitionedTopic), auditedForTopic),
+		on(del+partitions, tenantAdmin, deleting(served, h.ops.Deletes.PartitionedTopic), auditedForTopic),
 
-		on(ops.UnloadTopicRoute, tenantAdmin, perform(served, h.topics.Unload), notAudited, allowedWhenFull),
-		on(ops.TruncateRoute, tenantAdmin, perform(served, h.topics.Truncate), auditedForTopic),
+		on(ops.UnloadTopicRoute, tenantAdmin, perform(served, h.ops.Topics.Unload), notAudited, allowedWhenFull),
+		on(ops.TruncateRoute, tenantAdmin, perform(served, h.ops.Topics.Truncate), auditedForTopic),
 		on(ops.TerminateRoute, tenantAdmin, with(served, h.terminate), auditedForTopic, allowedWhenFull),
 		on(ops.TerminateRoute+"/partitions", tenantAdmin, with(served, h.terminatePartitions), auditedForTopic, allowedWhenFull),
-		on(ops.CompactionRoute, mayLookUp, report(served, h.reader.Compaction)),
-		on(ops.CompactRoute, tenantAdmin, perform(served, h.topics.Compact), notAudited, allowedWhenFull),
-		on(ops.DropCompactedRoute, tenantAdmin, perform(served, h.topics.DropCompacted), auditedForTopic),
-		on(ops.LostEntriesRoute, tenantAdmin, report(served, h.reader.LostEntries)),
+		on(ops.CompactionRoute, mayLookUp, report(served, h.ops.Reader.Compaction)),
+		on(ops.CompactRoute, tenantAdmin, perform(served, h.ops.Topics.Compact), notAudited, allowedWhenFull),
+		on(ops.DropCompactedRoute, tenantAdmin, perform(served, h.ops.Topics.DropCompacted), auditedForTopic),
+		on(ops.LostEntriesRoute, tenantAdmin, report(served, h.ops.Reader.LostEntries)),
 		on(ops.GiveUpRoute, tenantAdmin, with(served, h.giveUpLostEntries), auditedForTopic, allowedWhenFull),
 	}
 }
@@ -67,10 +60,10 @@ func (h *topicHandlers) topicsOf(r *request) ([]names.Topic, error) {
 	if r.query.Get("bundle") != "" {
 		return nil, errcode.Unsupported.Errorf("listing the topics of one bundle is not implemented")
 	}
-	topics, err := h.directory.List(r.ctx, n.Name)
+	topics, err := h.Directory.List(r.ctx, n.Name)
 	if system := events.TopicOf(n.Name); err == nil && r.boolQuery("includeSystemTopic") {
 		var exists bool
-		if exists, err = h.lookup.Exists(r.ctx, system); exists {
+		if exists, err = h.Lookup.Exists(r.ctx, system); exists {
 			topics = append(topics, system)
 		}
 	}
@@ -94,9 +87,8 @@ func (h *topicHandlers) listTopicsByMode(r *request) (any, error) {
 	}
 }
 
-func (h *topicHandlers) listPartitioned(r *request) (any, error) {
-	n, err := h.findNamespace(r)
-	return r.topicNamesAsRequested(inDomain(h.catalog.Partitions.Topics(n.Name), r.persistent())), err
+func (h *topicHandlers) listPartitioned(r *request, n policy.Namespace) (any, error) {
+	return r.topicNamesAsRequested(inDomain(h.Catalog.Partitions.Topics(n.Name), r.persistent())), nil
 }
 
 func (h *topicHandlers) create(r *request, t ops.Topic) (any, error) {
@@ -104,7 +96,7 @@ func (h *topicHandlers) create(r *request, t ops.Topic) (any, error) {
 	if err := r.decode(&properties, `{"owner": "billing"}`); err != nil && !r.hasNoBody() {
 		return nil, err
 	}
-	return nil, h.createWith(r, t, properties, func() error { return h.topics.Create(r.ctx, r.caller, t) })
+	return nil, h.createWith(r, t, properties, func() error { return h.ops.Topics.Create(r.ctx, r.caller, t) })
 }
 
 // createWith checks the properties that a topic is to have, has it made, and then sets them.
@@ -119,7 +111,7 @@ func (h *topicHandlers) createWith(r *request, t ops.Topic, given map[string]str
 	if err := create(); err != nil || len(properties) == 0 {
 		return err
 	}
-	if err := h.policies.write(r, properties); err != nil {
+	if err := (&topicPolicyHandlers{h.services}).write(r, properties); err != nil {
 		return fmt.Errorf("the topic was made, but its properties may have to be set again: %w", err)
 	}
 	return nil
@@ -150,7 +142,7 @@ func (h *topicHandlers) getPartitions(r *request, t ops.Topic) (any, error) {
 	if t.Partitions > 0 || r.boolQuery("checkAllowAutoCreation") {
 		return partitionsData{t.Partitions}, nil
 	}
-	return partitionsData{}, h.reader.Require(r.ctx, t.Name)
+	return partitionsData{}, h.ops.Reader.Require(r.ctx, t.Name)
 }
 
 func (h *topicHandlers) createPartitioned(r *request, t ops.Topic) (any, error) {
@@ -159,7 +151,7 @@ func (h *topicHandlers) createPartitioned(r *request, t ops.Topic) (any, error) 
 	if err != nil {
 		return nil, err
 	}
-	return nil, h.createWith(r, t, properties, func() error { return h.topics.CreatePartitioned(r.ctx, t, count) })
+	return nil, h.createWith(r, t, properties, func() error { return h.ops.Topics.CreatePartitioned(r.ctx, t, count) })
 }
 
 func (h *topicHandlers) grow(r *request, t ops.Topic) (any, error) {
@@ -167,14 +159,14 @@ func (h *topicHandlers) grow(r *request, t ops.Topic) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return nil, h.topics.Grow(r.ctx, r.caller, t, count)
+	return nil, h.ops.Topics.Grow(r.ctx, r.caller, t, count)
 }
 
 func (h *topicHandlers) terminate(r *request, t ops.Topic) (any, error) {
 	if t.Partitions > 0 {
 		return nil, errcode.NotAllowed.Errorf("topic %s is partitioned: use partitioned-terminate (POST .../terminate/partitions)", t.Name)
 	}
-	last, err := h.topics.Terminate(r.ctx, r.caller, t, r.caller.Forwarded && r.boolQuery("allPartitions"))
+	last, err := h.ops.Topics.Terminate(r.ctx, r.caller, t, r.caller.Forwarded && r.boolQuery("allPartitions"))
 	return h.clientMessageID(r, last[0], err)
 }
 
@@ -182,7 +174,7 @@ func (h *topicHandlers) terminatePartitions(r *request, t ops.Topic) (any, error
 	if t.Partitions == 0 {
 		return nil, errcode.NotAllowed.Errorf("topic %s has no partitions: use terminate (POST .../terminate)", t.Name)
 	}
-	last, err := h.topics.Terminate(r.ctx, r.caller, t, true)
+	last, err := h.ops.Topics.Terminate(r.ctx, r.caller, t, true)
 	byIndex := map[int]topic.MessageID{}
 	for i, id := range last {
 		byIndex[i], err = h.clientMessageID(r, id, err)
@@ -196,11 +188,11 @@ func (h *topicHandlers) giveUpLostEntries(r *request, t ops.Topic) (any, error) 
 	if err != nil {
 		return nil, err
 	}
-	return h.topics.GiveUpLostEntries(r.ctx, r.caller, t, r.boolQuery("force"), most)
+	return h.ops.Topics.GiveUpLostEntries(r.ctx, r.caller, t, r.boolQuery("force"), most)
 }
 
 // statsHandlers describe a topic, or all of its partitions.
-type statsHandlers struct{ finder }
+type statsHandlers struct{ *services }
 
 func (h *statsHandlers) routes() []route {
 	return []route{
@@ -235,7 +227,7 @@ func ofPartitions[T any](r *request, t ops.Topic, describe func(*request, names.
 
 // filteredStats leaves out what the query excludes.
 func (h *statsHandlers) filteredStats(r *request, name names.Topic) (stats.Topic, error) {
-	found, err := h.reader.Stats(r.ctx, r.caller, name)
+	found, err := h.ops.Reader.Stats(r.ctx, r.caller, name)
 	if r.boolQuery("excludePublishers") {
 		found.Publishers = []stats.Publisher{}
 	}
@@ -266,7 +258,7 @@ func (h *statsHandlers) getPartitionedStats(r *request, t ops.Topic) (any, error
 }
 
 func (h *statsHandlers) internalStats(r *request, name names.Topic) (stats.Internal, error) {
-	return h.reader.InternalStats(r.ctx, r.caller, name)
+	return h.ops.Reader.InternalStats(r.ctx, r.caller, name)
 }
 
 func (h *statsHandlers) getPartitionedInternalStats(r *request, t ops.Topic) (any, error) {
@@ -295,7 +287,7 @@ func (h *statsHandlers) internalInfo(r *request, name names.Topic) (jsonObject, 
 		cursors[subscription] = jsonObject{"markDelete": jsonObject{"ledgerId": ledger, "entryId": entry}}
 		err = cmp.Or(err, unreadable)
 	}
-	stats, unavailable := h.reader.Stats(r.ctx, r.caller, name)
+	stats, unavailable := h.ops.Reader.Stats(r.ctx, r.caller, name)
 	created := time.UnixMilli(stats.CreationTimestamp).UTC().Format("2006-01-02T15:04:05.000Z")
 	return jsonObject{"creationDate": created, "ledgers": log.Ledgers, "cursors": cursors}, cmp.Or(err, unavailable)
 }

@@ -1,17 +1,14 @@
 package admin
 
 import (
-	"log/slog"
+	"cmp"
 	"net/http"
 
 	"github.com/geminga-mq/geminga/broker/internal/websocket"
 )
 
 // socketHandlers serve the WebSocket API.
-type socketHandlers struct {
-	sockets *websocket.Gateway
-	logger  *slog.Logger
-}
+type socketHandlers struct{ *services }
 
 func (h *socketHandlers) routes() []route {
 	const path = "/persistent/{tenant}/{namespace}/{topic}"
@@ -27,17 +24,15 @@ func isSocket(r *http.Request) bool {
 }
 
 func (h *socketHandlers) serve(role websocket.Role) handler {
-	return func(r *request) (_ any, err error) {
-		asked := websocket.Request{Role: role, Credentials: r.credentials}
-		asked.Topic, err = r.topic()
-		if err == nil && role == websocket.Consumer {
-			asked.Subscription, err = r.subscription()
-		}
+	return func(r *request) (any, error) {
+		name, err := r.topic()
+		subscription, badName := r.subscription()
+		asked := websocket.Request{Role: role, Credentials: r.credentials, Topic: name, Subscription: subscription}
 		// A socket outlasts the time that a request has.
 		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			if err := h.sockets.Serve(w, r, asked); err != nil {
-				writeResponse(h.logger, w, r, nil, websocket.Kind(err).Wrap(err))
+			if err := h.Sockets.Serve(w, r, asked); err != nil {
+				h.writeResponse(w, r, nil, websocket.Kind(err).Wrap(err))
 			}
-		}), err
+		}), cmp.Or(err, badName)
 	}
 }
