@@ -39,7 +39,7 @@ func main() {
 }
 
 func rootCommand() *cobra.Command {
-	root := &cobra.Command{
+	root := cli.Group(&cobra.Command{
 		Use:   "geminga",
 		Short: "A geo-replicated message broker that speaks Apache Pulsar's protocol",
 		Example: `  geminga up
@@ -47,12 +47,11 @@ func rootCommand() *cobra.Command {
   geminga consume public/global/hello -s demo --url http://localhost:8082`,
 		Version: version.String(),
 		Args:    cli.RefuseUnknownCommand,
-		RunE:    func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 
 		SilenceErrors:              true,
 		SilenceUsage:               true,
 		SuggestionsMinimumDistance: 2,
-	}
+	})
 	root.SetVersionTemplate("geminga {{.Version}}\n")
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return cli.Usagef("%w; see `%s --help`", err, cmd.CommandPath())

@@ -60,7 +60,9 @@ func TestBadInputGetsOneSentenceThatSaysWhatToDo(t *testing.T) {
 			check(command, "--timeout 20ms --url "+scheme+"://"+mute.Addr().String(), "check the node")
 		}
 	}
-	check("status", "--url "+strings.TrimPrefix(binary, "pulsar://"), "a node's HTTP port")
+	for _, command := range commands[2:] {
+		check(command, "--url "+strings.TrimPrefix(binary, "pulsar://"), "a node's HTTP port")
+	}
 	for command, want := range map[string]string{
 		"admin topics stats absent":               "geminga admin topics list public/default",
 		"ledgers list --topic absent":             "geminga admin topics list public/default",

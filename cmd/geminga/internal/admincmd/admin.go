@@ -1,7 +1,7 @@
 // Package admincmd is `geminga admin`, which has the nouns, verbs and flags of pulsar-admin.
 //
 // A verb is an adminVerb: a route, and the adminOption values that map its flags into the request. To add one, add
-// a row to its noun's list, which adminNouns names.
+// a row to its noun's list, which addNouns names.
 package admincmd
 
 import (
@@ -12,6 +12,7 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -53,19 +54,13 @@ A list of names is printed one a line, and anything else as JSON. A policy that 
   geminga admin topics stats acme/shop/orders --admin-url http://localhost:8081`
 	// The flags are those of the other commands, but --url belongs to `clusters create`.
 	var common cobra.Command
-	s := nodeclient.New(&common)
+	s := nodeclient.NewAdmin(&common)
 	address := common.Flags().Lookup("url")
 	address.Name = "admin-url"
 	address.Usage = "a node's http:// `address` (default $GEMINGA_URL, or " + nodeclient.DefaultURL + ")"
 	admin.PersistentFlags().AddFlagSet(common.Flags())
 
-	for _, noun := range adminNouns() {
-		group := adminGroup(noun.name, noun.short)
-		for _, verb := range noun.verbs {
-			group.AddCommand(verb.command(s, noun.name))
-		}
-		admin.AddCommand(group)
-	}
+	addNouns(admin, s)
 	admin.AddCommand(verb("conflicts", "List the changes that were overridden, or cannot be carried out", "GET geminga/v1/conflicts").command(s, ""))
 	return admin
 }
@@ -122,6 +117,9 @@ func (v adminVerb) command(s *nodeclient.Client, noun string) *cobra.Command {
 	return cmd
 }
 
+// unfilled matches the parts of a route that no flag has given.
+var unfilled = regexp.MustCompile(`/\{\w+\}`)
+
 func (v adminVerb) run(cmd *cobra.Command, s *nodeclient.Client, kinds, args []string) error {
 	r := &adminRequest{ctx: cmd.Context(), server: s, query: url.Values{}}
 	r.method, r.path, _ = strings.Cut(v.route, " ")
@@ -137,7 +135,7 @@ func (v adminVerb) run(cmd *cobra.Command, s *nodeclient.Client, kinds, args []s
 			return err
 		}
 	}
-	if err := s.ProbeAdmin(r.ctx); err != nil {
+	if err := s.Probe(r.ctx); err != nil {
 		return err
 	}
 	if v.prepare != nil {
@@ -145,6 +143,7 @@ func (v adminVerb) run(cmd *cobra.Command, s *nodeclient.Client, kinds, args []s
 			return err
 		}
 	}
+	r.path = unfilled.ReplaceAllString(r.path, "")
 	if v.perform != nil {
 		return v.perform(r, cmd.OutOrStdout())
 	}

@@ -25,30 +25,30 @@ import (
 
 func messageVerbs() []adminVerb {
 	const t, s = topicRoute, topicRoute + "/subscription/{subscription}"
-	excluded := fieldOption("exclude-reset-position", "e", "excluded", boolValue, "leave that message itself out")
-	age := pathOption("expireTime", "t", "seconds", secondsValue, "expire what is older than this")
+	excluded := inBody.option("exclude-reset-position", "e", "excluded", boolValue, "leave that message itself out")
+	age := inPath.option("expireTime", "t", "seconds", secondsValue, "expire what is older than this")
 	return []adminVerb{
 		verb("peek-messages TOPIC", "Show the start of a subscription's backlog", "GET "+s+"/position/", subscription,
-			queryOption("count", "n", "count", intValue, "how many messages").withDefault("1")).withPerform(peekMessages),
+			inQuery.option("count", "n", "count", intValue, "how many messages").withDefault("1")).withPerform(peekMessages),
 		verb("examine-messages TOPIC", "Show an entry by its distance from either end", "GET "+t+"/examinemessage",
-			queryOption("initialPosition", "i", "initialPosition", oneOf("earliest", "latest"), "earliest or latest").withDefault("latest"),
-			queryOption("messagePosition", "m", "messagePosition", intValue, "the distance, from 1").withDefault("1")).withPerform(showEntry),
+			inQuery.option("initialPosition", "i", "initialPosition", oneOf("earliest", "latest"), "earliest or latest").withDefault("latest"),
+			inQuery.option("messagePosition", "m", "messagePosition", intValue, "the distance, from 1").withDefault("1")).withPerform(showEntry),
 		verb("get-message-by-id TOPIC", "Show an entry", "GET "+t+"/ledger/{ledger}/entry/{entry}",
-			pathOption("ledgerId", "l", "ledger", intValue, "its ledger").required("12"),
-			pathOption("entryId", "e", "entry", intValue, "its place there").required("3")).withPerform(showEntry),
+			inPath.option("ledgerId", "l", "ledger", intValue, "its ledger").required("12"),
+			inPath.option("entryId", "e", "entry", intValue, "its place there").required("3")).withPerform(showEntry),
 		verb("get-message-id TOPIC", "Show the id of the first message from a time on", "GET "+t+"/messageid/{time}",
-			pathOption("datetime", "d", "time", timestampValue, "the time").required("2026-06-28T16:53:08Z")),
+			inPath.option("datetime", "d", "time", timestampValue, "the time").required("2026-06-28T16:53:08Z")),
 		verb("last-message-id TOPIC", "Show the id of the last message", "GET "+t+"/lastMessageId"),
 
 		verb("skip TOPIC", "Acknowledge the first entries of a backlog", "POST "+s+"/skip/{count}", subscription,
-			pathOption("count", "n", "count", intValue, "how many").required("10")),
+			inPath.option("count", "n", "count", intValue, "how many").required("10")),
 		verb("clear-backlog TOPIC", "Acknowledge all of a subscription's backlog", "POST "+s+"/skip_all", subscription),
 		verb("expire-messages TOPIC", "Drop the older part of a backlog", "POST "+s+"/expireMessages/{seconds}", subscription,
 			age.withExample("1h"), bodyOption("position", "p", messageIDValue, "expire through this LEDGER:ENTRY"), excluded).withPrepare(timeOrID("--expireTime or --position")),
 		verb("expire-messages-all-subscriptions TOPIC", "Drop the older part of every backlog", "POST "+t+"/all_subscription/expireMessages/{seconds}",
 			age.required("1h")),
 		verb("reset-cursor TOPIC", "Move a subscription back or forward", "POST "+s+"/resetcursor/{time}", subscription,
-			pathOption("time", "t", "time", timeAgoValue, "to this long ago").withExample("3h"),
+			inPath.option("time", "t", "time", timeAgoValue, "to this long ago").withExample("3h"),
 			bodyOption("messageId", "m", messageIDValue, "to earliest, latest or LEDGER:ENTRY"), excluded).withPrepare(timeOrID("--time or --messageId")),
 		verb("truncate TOPIC", "Drop all of a topic's messages", "DELETE "+t+"/truncate"),
 		verb("terminate TOPIC", "Close a topic to producers for good", "POST "+t+"/terminate"),
@@ -57,19 +57,19 @@ func messageVerbs() []adminVerb {
 }
 
 func namespaceBacklogVerbs() []adminVerb {
-	bundle := pathOption("bundle", "b", "bundle", textValue, "only in this bundle")
-	subscription := pathOption("sub", "s", "subscription", subscriptionValue, "the subscription")
+	bundle := inPath.option("bundle", "b", "bundle", textValue, "only in this bundle")
+	subscription := inPath.option("sub", "s", "subscription", subscriptionValue, "the subscription")
 	return []adminVerb{
 		verb("clear-backlog NAMESPACE", "Acknowledge the backlog of one subscription, or of all, on every topic",
 			"POST "+namespaceRoute+"/{bundle}/clearBacklog/{subscription}", subscription.withExample("audit"), bundle,
-			queryOption("force", "", "force", boolValue, "confirm that it is for every subscription")).withPrepare(func(r *adminRequest) error {
+			inQuery.option("force", "", "force", boolValue, "confirm that it is for every subscription")).withPrepare(func(r *adminRequest) error {
 			if strings.HasSuffix(r.path, "{subscription}") && r.query.Get("force") != "true" {
 				return cli.Usagef("name a subscription with --sub, or give --force to clear them all")
 			}
-			return withoutUnfilled(r)
+			return nil
 		}),
 		verb("unsubscribe NAMESPACE", "Delete a subscription on every topic",
-			"POST "+namespaceRoute+"/{bundle}/unsubscribe/{subscription}", subscription.required("audit"), bundle).withPrepare(withoutUnfilled),
+			"POST "+namespaceRoute+"/{bundle}/unsubscribe/{subscription}", subscription.required("audit"), bundle),
 	}
 }
 
@@ -103,11 +103,9 @@ var (
 // timeOrID is for a route that ends in a time, or else has a message id for its body.
 func timeOrID(flags string) func(*adminRequest) error {
 	return func(r *adminRequest) error {
-		untimed, _, timeless := strings.Cut(r.path, "/{")
-		if timeless != (r.body != nil) {
+		if timeless := strings.HasSuffix(r.path, "}"); timeless != (r.body != nil) {
 			return cli.Usagef("give either %s", flags)
 		}
-		r.path = untimed
 		return nil
 	}
 }

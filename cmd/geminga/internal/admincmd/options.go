@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
 	"math"
 	"os"
 	"slices"
@@ -36,27 +35,17 @@ type adminOption struct {
 type place int
 
 const (
-	inBody place = iota
+	inBody place = iota // a key has dots between those of nested objects, and an empty one is the whole body
 	inQuery
-	inPath
+	inPath // in place of {key}
 )
 
-// fieldOption sets a key of the body, with dots between those of nested objects. An empty key is the whole body.
-func fieldOption(name, short, key string, value valueKind, usage string) adminOption {
-	return adminOption{name: name, short: short, place: inBody, key: key, value: value, usage: usage}
+func (p place) option(name, short, key string, value valueKind, usage string) adminOption {
+	return adminOption{name: name, short: short, place: p, key: key, value: value, usage: usage}
 }
 
 func bodyOption(name, short string, value valueKind, usage string) adminOption {
-	return fieldOption(name, short, "", value, usage)
-}
-
-func queryOption(name, short, key string, value valueKind, usage string) adminOption {
-	return adminOption{name: name, short: short, place: inQuery, key: key, value: value, usage: usage}
-}
-
-// pathOption fills in {key} in the route.
-func pathOption(name, short, key string, value valueKind, usage string) adminOption {
-	return adminOption{name: name, short: short, place: inPath, key: key, value: value, usage: usage}
+	return inBody.option(name, short, "", value, usage)
 }
 
 func (o adminOption) withDefault(fallback string) adminOption {
@@ -168,15 +157,17 @@ var (
 	listValue = valueKind{name: "list", repeatable: true, parse: func(text string) (any, error) { return splitList(text), nil }}
 	intValue  = scaledValue("number", nil, 1, "write a whole number")
 	boolValue = boolValueMeaning(true)
-	fileValue = valueKind{name: "file", parse: readText}
+	fileValue = valueKind{name: "file", parse: func(path string) (any, error) { return readText(path) }}
 
 	// Sizes and times are pulsar-admin's, in which K is 1024 and a bare time is in seconds. To go-humanize K is 1000.
 	sizeValue      = sizeIn(1)
 	secondsValue   = timeIn(1)
+	millisValue    = scaledValue("time", milliUnits, 1, "write a whole number of seconds, or of ms, m, h, d, w or y")
 	decimalValue   = valueKind{name: "number", parse: parseDecimal}
 	pairsValue     = valueKind{name: "key=value,...", repeatable: true, parse: parsePairs}
 	messageIDValue = valueKind{name: "position", parse: parseMessageID, choices: []string{"earliest", "latest"}}
 	timeUnits      = map[string]int64{"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400}
+	milliUnits     = map[string]int64{"ms": 1, "": 1e3, "s": 1e3, "m": 60e3, "h": 3600e3, "d": 86400e3, "w": 7 * 86400e3, "y": 365 * 86400e3}
 	binaryUnits    = map[string]int64{
 		"k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30, "tib": 1 << 40,
 	}
@@ -189,15 +180,6 @@ func sizeIn(unit int64) valueKind {
 func timeIn(unit int64) valueKind {
 	return scaledValue("time", timeUnits, unit, "write a whole number of seconds, or of m, h, d, w or y")
 }
-
-// millisValue reads a time as secondsValue does, or with the unit ms, and gives it in milliseconds.
-var millisValue = valueKind{name: "time", parse: func(text string) (any, error) {
-	units := map[string]int64{"ms": 1, "": 1000}
-	for unit, seconds := range timeUnits {
-		units[unit] = 1000 * seconds
-	}
-	return scaledValue("time", units, 1, "write a whole number of seconds, or of ms, m, h, d, w or y").parse(text)
-}}
 
 // scaledValue reads a number with one of the units, and gives it in the unit that the server takes. It
 // rounds up, because 0 has a meaning of its own. So has -1, which passes unchanged.
@@ -249,10 +231,10 @@ func splitList(text string) []string {
 	return items
 }
 
-func readText(path string) (any, error) {
+func readText(path string) (string, error) {
 	data, err := os.ReadFile(path)
 	if bytes.Contains(data, []byte("PRIVATE KEY")) {
-		return nil, errors.New("it holds a private key, which must not leave its owner")
+		return "", errors.New("it holds a private key, which must not leave its owner")
 	}
 	return string(data), err
 }
@@ -290,7 +272,7 @@ func parseMessageID(text string) (any, error) {
 	ledger, err1 := strconv.ParseInt(ledgerText, 10, 64)
 	entry, err2 := strconv.ParseInt(entryText, 10, 64)
 	if err1 != nil || err2 != nil {
-		return nil, fmt.Errorf("write %s, or LEDGER:ENTRY", strings.Join(slices.Sorted(maps.Keys(named)), ", "))
+		return nil, errors.New("write earliest, latest, or LEDGER:ENTRY")
 	}
 	return map[string]any{"ledgerId": ledger, "entryId": entry}, nil
 }
@@ -309,16 +291,16 @@ func verbsOf(spec policy.Spec, level policy.Level) []adminVerb {
 	var scope []adminOption
 	if level == policy.TopicLevel {
 		argument, route = " TOPIC", topicRoute+"/"+spec.Path
-		scope = []adminOption{queryOption("global", "g", "isGlobal", boolValue, "the policy of every region, not this region's own")}
+		scope = []adminOption{inQuery.option("global", "g", "isGlobal", boolValue, "the policy of every region, not this region's own")}
 	}
 	get := verb("get-"+spec.Command+argument, "Show "+spec.Description, "GET "+route, scope...)
 	set := verb("set-"+spec.Command+argument, "Set "+spec.Description, spec.SetMethod+" "+route, slices.Clone(scope)...)
 	remove := verb(spec.RemoveVerb+"-"+spec.Command+argument, "Unset "+spec.Description, "DELETE "+route, slices.Clone(scope)...)
-	get.options = append(get.options, queryOption("applied", "", "applied", boolValue, "show what holds, at whichever level it is set"))
+	get.options = append(get.options, inQuery.option("applied", "", "applied", boolValue, "show what holds, at whichever level it is set"))
 	for _, param := range spec.Params {
 		set.options = append(set.options, optionOf(param))
 		if param.Unit == policy.Off {
-			set.prepare = needsChoice(param.Key)
+			set.prepare = needsChoice(param.Key, "say whether to enable or disable it; see --help")
 		}
 		if param.InQuery && spec.QuotaType != "" {
 			remove.options = append(remove.options, optionOf(param))
@@ -371,10 +353,10 @@ func optionOf(p policy.Param) adminOption {
 }
 
 // needsChoice refuses a switch that is left out, which the server would read as off.
-func needsChoice(key string) func(*adminRequest) error {
+func needsChoice(key, complaint string) func(*adminRequest) error {
 	return func(r *adminRequest) error {
 		if r.body == nil || key != "" && r.object()[key] == nil {
-			return cli.Usagef("say whether to enable or disable it; see --help")
+			return cli.Usagef("%s", complaint)
 		}
 		return nil
 	}

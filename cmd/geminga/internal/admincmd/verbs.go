@@ -7,7 +7,10 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/spf13/cobra"
+
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -20,27 +23,27 @@ const (
 )
 
 // subscription is the flag of every verb that is about one.
-var subscription = pathOption("subscription", "s", "subscription", subscriptionValue, "the subscription").required("audit")
+var subscription = inPath.option("subscription", "s", "subscription", subscriptionValue, "the subscription").required("audit")
 
-type adminNoun struct {
-	name, short string
-	verbs       []adminVerb
-}
-
-func adminNouns() []adminNoun {
-	namespacePolicies := policyVerbs(policy.NamespaceLevel, policy.Specs(policy.NamespaceLevel))
-	return []adminNoun{
-		{"clusters", "Regions, and how to reach them", clusterVerbs()},
-		{"tenants", "Tenants and their limits", tenantVerbs()},
-		{"namespaces", "Namespaces, their policies and permissions", slices.Concat(namespaceVerbs(), antiAffinityVerbs(), namespaceBacklogVerbs(), namespacePolicies)},
-		{"topics", "Topics, partitions and subscriptions", topicVerbs()},
-		{"topicPolicies", "The policies of one topic", policyVerbs(policy.TopicLevel, policy.Specs(policy.TopicLevel))},
-		{"schemas", "The schemas of a topic", schemaVerbs()},
-		{"brokers", "A region's brokers", brokerVerbs()},
-		{"broker-stats", "The broker that answers", brokerStatsVerbs},
-		{"resource-quotas", "Pulsar's quotas for bundles, which are only stored", resourceQuotaVerbs()},
-		{"ns-isolation-policy", "Pinning namespaces to brokers", isolationVerbs},
+func addNouns(admin *cobra.Command, s *nodeclient.Client) {
+	noun := func(name, short string, verbs []adminVerb) {
+		group := adminGroup(name, short)
+		for _, verb := range verbs {
+			group.AddCommand(verb.command(s, name))
+		}
+		admin.AddCommand(group)
 	}
+	namespacePolicies := policyVerbs(policy.NamespaceLevel, policy.Specs(policy.NamespaceLevel))
+	noun("clusters", "Regions, and how to reach them", clusterVerbs())
+	noun("tenants", "Tenants and their limits", tenantVerbs())
+	noun("namespaces", "Namespaces, their policies and permissions", slices.Concat(namespaceVerbs(), namespaceBacklogVerbs(), namespacePolicies))
+	noun("topics", "Topics, partitions and subscriptions", topicVerbs())
+	noun("topicPolicies", "The policies of one topic", policyVerbs(policy.TopicLevel, policy.Specs(policy.TopicLevel)))
+	noun("schemas", "The schemas of a topic", schemaVerbs())
+	noun("brokers", "A region's brokers", brokerVerbs())
+	noun("broker-stats", "The broker that answers", brokerStatsVerbs)
+	noun("resource-quotas", "Pulsar's quotas for bundles, which are only stored", resourceQuotaVerbs())
+	noun("ns-isolation-policy", "Pinning namespaces to brokers", isolationVerbs)
 }
 
 // mergeWithCurrent fills in what the flags leave out, because the server replaces the whole object.
@@ -57,27 +60,21 @@ func mergeWithCurrent(r *adminRequest) error {
 	return nil
 }
 
-// withoutUnfilled takes out of the path the parts that no flag has given.
-func withoutUnfilled(r *adminRequest) error {
-	r.path = strings.NewReplacer("/{bundle}", "", "/{subscription}", "").Replace(r.path)
-	return nil
-}
-
 func forceOption(usage string) adminOption {
-	return queryOption("force", "f", "force", boolValue, usage)
+	return inQuery.option("force", "f", "force", boolValue, usage)
 }
 
 func clusterVerbs() []adminVerb {
 	addresses := []adminOption{
-		fieldOption("url", "", "serviceUrl", textValue, "its http:// address, for clients"),
-		fieldOption("broker-url", "", "brokerServiceUrl", textValue, "its pulsar:// address, for clients").withExample("pulsar://127.0.0.1:6650"),
-		fieldOption("url-secure", "", "serviceUrlTls", textValue, "its https:// address, for clients"),
-		fieldOption("broker-url-secure", "", "brokerServiceUrlTls", textValue, "its pulsar+ssl:// address, for clients"),
-		fieldOption("geo-addresses", "", "geoAddresses", listValue, "the host:port addresses that other regions dial"),
+		inBody.option("url", "", "serviceUrl", textValue, "its http:// address, for clients"),
+		inBody.option("broker-url", "", "brokerServiceUrl", textValue, "its pulsar:// address, for clients").withExample("pulsar://127.0.0.1:6650"),
+		inBody.option("url-secure", "", "serviceUrlTls", textValue, "its https:// address, for clients"),
+		inBody.option("broker-url-secure", "", "brokerServiceUrlTls", textValue, "its pulsar+ssl:// address, for clients"),
+		inBody.option("geo-addresses", "", "geoAddresses", listValue, "the host:port addresses that other regions dial"),
 	}
 	const domain = clusterRoute + "/failureDomains/{domain}"
-	name := pathOption("domain-name", "", "domain", textValue, "the domain's name").required("east")
-	brokers := fieldOption("broker-list", "", "brokers", listValue, "its brokers").required("127.0.0.1:8080")
+	name := inPath.option("domain-name", "", "domain", textValue, "the domain's name").required("east")
+	brokers := inBody.option("broker-list", "", "brokers", listValue, "its brokers").required("127.0.0.1:8080")
 	return []adminVerb{
 		verb("list", "List the regions", "GET admin/v2/clusters"),
 		verb("get CLUSTER", "Show a region's addresses", "GET "+clusterRoute),
@@ -98,8 +95,8 @@ func clusterVerbs() []adminVerb {
 func tenantVerbs() []adminVerb {
 	const own = "geminga/v1/tenants/{TENANT}/"
 	settings := []adminOption{
-		fieldOption("admin-roles", "r", "adminRoles", listValue, "the roles that manage its namespaces").withExample("acme-ops"),
-		fieldOption("allowed-clusters", "c", "allowedClusters", listValue, "the regions that may hold its data"),
+		inBody.option("admin-roles", "r", "adminRoles", listValue, "the roles that manage its namespaces").withExample("acme-ops"),
+		inBody.option("allowed-clusters", "c", "allowedClusters", listValue, "the regions that may hold its data"),
 	}
 	allowAll := func(r *adminRequest) error {
 		if r.object()["allowedClusters"] != nil {
@@ -117,11 +114,11 @@ func tenantVerbs() []adminVerb {
 		verb("delete TENANT", "Delete a tenant", "DELETE "+tenantRoute, forceOption("delete its namespaces and topics too")),
 		verb("get-issuer TENANT", "Show a tenant's own token issuer", "GET "+own+"issuer"),
 		verb("set-issuer TENANT", "Take a tenant's tokens from an issuer of its own", "PUT "+own+"issuer",
-			fieldOption("issuer", "", "issuer", textValue, "what the claim iss must be").required("https://login.acme.example"),
-			fieldOption("audience", "", "audience", textValue, "what the claim aud must include"),
-			fieldOption("role-claim", "", "roleClaim", textValue, "the claim that holds the role (default sub)"),
-			fieldOption("public-key-file", "", "publicKey", fileValue, "a PEM file with its key").withExample("acme.pem"),
-			fieldOption("jwks-url", "", "jwksUrl", textValue, "the https:// address of its keys")),
+			inBody.option("issuer", "", "issuer", textValue, "what the claim iss must be").required("https://login.acme.example"),
+			inBody.option("audience", "", "audience", textValue, "what the claim aud must include"),
+			inBody.option("role-claim", "", "roleClaim", textValue, "the claim that holds the role (default sub)"),
+			inBody.option("public-key-file", "", "publicKey", fileValue, "a PEM file with its key").withExample("acme.pem"),
+			inBody.option("jwks-url", "", "jwksUrl", textValue, "the https:// address of its keys")),
 		verb("remove-issuer TENANT", "Stop taking tokens from a tenant's own issuer", "DELETE "+own+"issuer"),
 	},
 		settingVerbs("storage-quota TENANT", "the most that a tenant may store in a region", own+"storageQuota",
@@ -142,7 +139,7 @@ func settingVerbs(use, what, route string, options ...adminOption) []adminVerb {
 }
 
 func permissionVerbs(kind, route string) []adminVerb {
-	role := pathOption("role", "r", "role", textValue, "the role").required("billing")
+	role := inPath.option("role", "r", "role", textValue, "the role").required("billing")
 	return []adminVerb{
 		verb("permissions "+kind, "Show what each role may do", "GET "+route+"/permissions"),
 		verb("grant-permission "+kind, "Say what a role may do", "POST "+route+"/permissions/{role}",
@@ -154,20 +151,20 @@ func permissionVerbs(kind, route string) []adminVerb {
 func namespaceVerbs() []adminVerb {
 	const n = namespaceRoute
 	regions := bodyOption("clusters", "c", listValue, "the regions").required("us-west,eu-central")
-	key := pathOption("key", "k", "key", textValue, "the property's name").required("owner")
-	bundle := pathOption("bundle", "b", "bundle", textValue, "the bundle's range")
+	key := inPath.option("key", "k", "key", textValue, "the property's name").required("owner")
+	bundle := inPath.option("bundle", "b", "bundle", textValue, "the bundle's range")
 	return append(permissionVerbs("NAMESPACE", n),
 		verb("list TENANT", "List a tenant's namespaces", "GET admin/v2/namespaces/{TENANT}"),
 		verb("topics NAMESPACE", "List a namespace's topics", "GET "+n+"/topics"),
 		verb("policies NAMESPACE", "Show all of a namespace's policies", "GET "+n),
 		verb("create NAMESPACE", "Add a namespace", "PUT "+n,
-			fieldOption("clusters", "c", "replication_clusters", listValue, "the regions that copy its messages to each other (default this one alone)"),
-			fieldOption("bundles", "b", "bundles.numBundles", intValue, "how many bundles it starts with")),
+			inBody.option("clusters", "c", "replication_clusters", listValue, "the regions that copy its messages to each other (default this one alone)"),
+			inBody.option("bundles", "b", "bundles.numBundles", intValue, "how many bundles it starts with")),
 		verb("delete NAMESPACE", "Delete a namespace in every region", "DELETE "+n, forceOption("delete its topics too")),
 		verb("bundles NAMESPACE", "Show a namespace's bundles", "GET "+n+"/bundles"),
-		verb("unload NAMESPACE", "Have a bundle, or all of them, placed afresh", "PUT "+n+"/{bundle}/unload", bundle).withPrepare(withoutUnfilled),
+		verb("unload NAMESPACE", "Have a bundle, or all of them, placed afresh", "PUT "+n+"/{bundle}/unload", bundle),
 		verb("split-bundle NAMESPACE", "Halve a bundle", "PUT "+n+"/{bundle}/split", bundle.required("0x00000000_0x40000000"),
-			queryOption("unload", "u", "unload", boolValue, "has no effect: both halves are always placed afresh")),
+			inQuery.option("unload", "u", "unload", boolValue, "has no effect: both halves are always placed afresh")),
 		verb("get-clusters NAMESPACE", "List the regions that copy its messages to each other", "GET "+n+"/replication"),
 		verb("set-clusters NAMESPACE", "Set the regions that copy its messages to each other", "POST "+n+"/replication", regions),
 		verb("get-allowed-clusters NAMESPACE", "List the regions that serve it", "GET "+n+"/allowedClusters"),
@@ -176,34 +173,42 @@ func namespaceVerbs() []adminVerb {
 		verb("set-properties NAMESPACE", "Set some properties", "PUT "+n+"/properties", bodyOption("properties", "p", pairsValue, "the properties").required("owner=billing")),
 		verb("clear-properties NAMESPACE", "Remove all its properties", "DELETE "+n+"/properties"),
 		verb("get-property NAMESPACE", "Show a property", "GET "+n+"/property/{key}", key),
-		verb("set-property NAMESPACE", "Set a property", "PUT "+n+"/property/{key}/{value}", key, pathOption("value", "v", "value", textValue, "its value").required("billing")),
+		verb("set-property NAMESPACE", "Set a property", "PUT "+n+"/property/{key}/{value}", key, inPath.option("value", "v", "value", textValue, "its value").required("billing")),
 		verb("remove-property NAMESPACE", "Remove a property", "DELETE "+n+"/property/{key}", key),
 		verb("subscription-permission NAMESPACE", "Show which roles may use each subscription", "GET "+n+"/permissions/subscription"),
 		verb("grant-subscription-permission NAMESPACE", "Keep a subscription for some roles", "POST "+n+"/permissions/subscription/{subscription}",
 			subscription, bodyOption("roles", "", listValue, "the roles").required("billing")),
 		verb("revoke-subscription-permission NAMESPACE", "Take a role off a subscription", "DELETE "+n+"/permissions/{subscription}/{role}",
-			subscription, pathOption("role", "r", "role", textValue, "the role").required("billing")),
+			subscription, inPath.option("role", "r", "role", textValue, "the role").required("billing")),
+		verb("get-anti-affinity-group NAMESPACE", "Show a namespace's anti-affinity group", "GET "+n+"/antiAffinity"),
+		verb("set-anti-affinity-group NAMESPACE", "Set its anti-affinity group, which is only stored", "POST "+n+"/antiAffinity",
+			bodyOption("group", "g", textValue, "the group's name").required("stores")),
+		verb("delete-anti-affinity-group NAMESPACE", "Unset its anti-affinity group", "DELETE "+n+"/antiAffinity"),
+		verb("get-anti-affinity-namespaces", "List the namespaces of an anti-affinity group", "GET admin/v2/namespaces/{cluster}/antiAffinity/{group}",
+			inPath.option("cluster", "c", "cluster", textValue, "the region").required("us-west"),
+			inPath.option("group", "g", "group", textValue, "the group's name").required("stores")),
 	)
 }
 
 func topicVerbs() []adminVerb {
-	const t = topicRoute
-	partitions := fieldOption("partitions", "p", "partitions", intValue, "how many partitions").required("4")
+	const t, replicated = topicRoute, topicRoute + "/subscription/{subscription}/replicatedSubscriptionStatus"
+	either := needsChoice("", "set-replicated-subscription-status needs --enable or --disable")
+	partitions := inBody.option("partitions", "p", "partitions", intValue, "how many partitions").required("4")
 	policies := slices.DeleteFunc(policy.Specs(policy.TopicLevel), func(spec policy.Spec) bool { return !spec.AlsoUnderTopics })
 	evict := forceOption("close its clients first")
-	return slices.Concat(permissionVerbs("TOPIC", t), messageVerbs(), replicatedVerbs(), policyVerbs(policy.TopicLevel, policies), []adminVerb{
+	return slices.Concat(permissionVerbs("TOPIC", t), messageVerbs(), policyVerbs(policy.TopicLevel, policies), []adminVerb{
 		verb("list NAMESPACE", "List a namespace's topics and partitions", "GET admin/v2/namespaces/{NAMESPACE}/topics",
-			queryOption("topic-domain", "", "mode", domainValue, "only the persistent or the non-persistent ones").withDefault("all")),
+			inQuery.option("topic-domain", "", "mode", domainValue, "only the persistent or the non-persistent ones").withDefault("all")),
 		verb("list-partitioned-topics NAMESPACE", "List a namespace's partitioned topics", "GET admin/v2/persistent/{NAMESPACE}/partitioned"),
 		verb("create TOPIC", "Add a topic", "PUT "+t, bodyOption("metadata", "m", pairsValue, "its properties")),
-		verb("create-partitioned-topic TOPIC", "Add a partitioned topic", "PUT "+t+"/partitions", partitions, fieldOption("metadata", "m", "properties", pairsValue, "its properties")),
+		verb("create-partitioned-topic TOPIC", "Add a partitioned topic", "PUT "+t+"/partitions", partitions, inBody.option("metadata", "m", "properties", pairsValue, "its properties")),
 		verb("update-partitioned-topic TOPIC", "Raise the number of partitions", "POST "+t+"/partitions", partitions),
 		verb("get-partitioned-topic-metadata TOPIC", "Show the number of partitions", "GET "+t+"/partitions"),
 		verb("stats TOPIC", "Show a topic's traffic, clients and backlogs", "GET "+t+"/stats"),
 		verb("stats-internal TOPIC", "Show a topic's ledgers and cursors", "GET "+t+"/internalStats"),
 		verb("info-internal TOPIC", "Show a topic's ledgers and cursors, in brief", "GET "+t+"/internal-info"),
 		verb("partitioned-stats TOPIC", "Show the stats of all partitions together", "GET "+t+"/partitioned-stats",
-			queryOption("per-partition", "", "perPartition", boolValue, "show each partition too").withDefault("false")),
+			inQuery.option("per-partition", "", "perPartition", boolValue, "show each partition too").withDefault("false")),
 		verb("partitioned-stats-internal TOPIC", "Show each partition's ledgers and cursors", "GET "+t+"/partitioned-internalStats"),
 		verb("lookup TOPIC", "Show the broker that owns a topic", "GET lookup/v2/topic/{TOPIC}"),
 		verb("bundle-range TOPIC", "Show a topic's bundle", "GET lookup/v2/topic/{TOPIC}/bundle"),
@@ -214,11 +219,15 @@ func topicVerbs() []adminVerb {
 		verb("subscriptions TOPIC", "List a topic's subscriptions", "GET "+t+"/subscriptions"),
 		verb("create-subscription TOPIC", "Add a subscription", "PUT "+t+"/subscription/{subscription}", subscription,
 			bodyOption("messageId", "m", messageIDValue, "where it starts: earliest, latest or LEDGER:ENTRY").withDefault("latest"),
-			queryOption("replicated", "r", "replicated", boolValue, "have its acks reach the other regions")),
+			inQuery.option("replicated", "r", "replicated", boolValue, "have its acks reach the other regions")),
+		verb("get-replicated-subscription-status TOPIC", "Show whether a subscription's acks reach other regions", "GET "+replicated, subscription),
+		verb("set-replicated-subscription-status TOPIC", "Start or stop replicating a subscription, in every region", "POST "+replicated,
+			bodyOption("enable", "e", boolValue, "turn replication on").withExample("true"),
+			bodyOption("disable", "d", boolValueMeaning(false), "turn replication off"), subscription).withPrepare(either),
 		verb("unsubscribe TOPIC", "Delete a subscription", "DELETE "+t+"/subscription/{subscription}", subscription, evict),
 		verb("get-properties TOPIC", "Show a topic's properties", "GET "+t+"/properties"),
 		verb("update-properties TOPIC", "Set some properties", "PUT "+t+"/properties", bodyOption("property", "p", pairsValue, "the properties").required("owner=billing")),
-		verb("remove-properties TOPIC", "Remove a property", "DELETE "+t+"/properties", queryOption("key", "k", "key", textValue, "its name").required("owner")),
+		verb("remove-properties TOPIC", "Remove a property", "DELETE "+t+"/properties", inQuery.option("key", "k", "key", textValue, "its name").required("owner")),
 		verb("delete TOPIC", "Delete a topic, here and where it is replicated", "DELETE "+t, evict),
 		verb("delete-partitioned-topic TOPIC", "Delete a partitioned topic, here and where it is replicated", "DELETE "+t+"/partitions", evict),
 	})
@@ -232,11 +241,11 @@ var brokerStatsVerbs = []adminVerb{
 
 func brokerVerbs() []adminVerb {
 	const route = "admin/v2/brokers/configuration"
-	name := pathOption("config", "c", "setting", textValue, "the setting's name").required("maxProducersPerTopic")
+	name := inPath.option("config", "c", "setting", textValue, "the setting's name").required("maxProducersPerTopic")
 	return []adminVerb{
 		verb("list CLUSTER", "List a region's brokers", "GET admin/v2/brokers/{CLUSTER}"),
 		verb("namespaces CLUSTER", "Show the bundles that a broker owns", "GET admin/v2/brokers/{CLUSTER}/{broker}/ownedNamespaces",
-			pathOption("url", "u", "broker", textValue, "the broker, as the list of brokers shows it").required("127.0.0.1:8080")),
+			inPath.option("url", "u", "broker", textValue, "the broker, as the list of brokers shows it").required("127.0.0.1:8080")),
 		verb("healthcheck", "Check the node that answers", "GET admin/v2/brokers/health"),
 		verb("version", "Show the version of the node that answers", "GET admin/v2/brokers/version"),
 		verb("leader-broker", "Show the first broker that is up; none leads", "GET admin/v2/brokers/leaderBroker"),
@@ -245,7 +254,7 @@ func brokerVerbs() []adminVerb {
 		verb("get-all-dynamic-config", "Show the defaults that have been changed", "GET "+route+"/values"),
 		verb("get-runtime-config", "Show the defaults in force", "GET "+route+"/runtime"),
 		verb("update-dynamic-config", "Change a default in this region", "POST "+route+"/{setting}/{value}",
-			name, pathOption("value", "v", "value", textValue, "its value").required("100")),
+			name, inPath.option("value", "v", "value", textValue, "its value").required("100")),
 		verb("delete-dynamic-config", "Undo the change of a default", "DELETE "+route+"/{setting}", name),
 	}
 }
@@ -255,61 +264,31 @@ var isolationVerbs = []adminVerb{
 	verb("brokers CLUSTER", "Show which policy names each broker", "GET "+isolationRoute+"/brokers"),
 	verb("get CLUSTER POLICY", "Show an isolation policy", "GET "+isolationRoute+"/{POLICY}"),
 	verb("set CLUSTER POLICY", "Make or replace an isolation policy", "POST "+isolationRoute+"/{POLICY}",
-		fieldOption("namespaces", "", "namespaces", listValue, "patterns for the namespaces").required("'acme/.*'"),
-		fieldOption("primary", "", "primary", listValue, "patterns for the names of the brokers that serve them").required("'us-west-[12]'"),
-		fieldOption("secondary", "", "secondary", listValue, "patterns for the brokers that stand in"),
-		fieldOption("auto-failover-policy-type", "", "auto_failover_policy.policy_type", oneOf("min_available"), "when they stand in"),
-		fieldOption("auto-failover-policy-params", "", "auto_failover_policy.parameters", pairsValue, "min_limit=N: while fewer primary brokers are up")),
+		inBody.option("namespaces", "", "namespaces", listValue, "patterns for the namespaces").required("'acme/.*'"),
+		inBody.option("primary", "", "primary", listValue, "patterns for the names of the brokers that serve them").required("'us-west-[12]'"),
+		inBody.option("secondary", "", "secondary", listValue, "patterns for the brokers that stand in"),
+		inBody.option("auto-failover-policy-type", "", "auto_failover_policy.policy_type", oneOf("min_available"), "when they stand in"),
+		inBody.option("auto-failover-policy-params", "", "auto_failover_policy.parameters", pairsValue, "min_limit=N: while fewer primary brokers are up")),
 	verb("delete CLUSTER POLICY", "Remove an isolation policy", "DELETE "+isolationRoute+"/{POLICY}"),
 }
 
-func replicatedVerbs() []adminVerb {
-	const status = topicRoute + "/subscription/{subscription}/replicatedSubscriptionStatus"
-	either := func(r *adminRequest) error {
-		if r.body == nil {
-			return cli.Usagef("set-replicated-subscription-status needs --enable or --disable")
-		}
-		return nil
-	}
-	return []adminVerb{
-		verb("get-replicated-subscription-status TOPIC", "Show whether a subscription's acks reach other regions", "GET "+status, subscription),
-		verb("set-replicated-subscription-status TOPIC", "Start or stop replicating a subscription, in every region", "POST "+status,
-			bodyOption("enable", "e", boolValue, "turn replication on").withExample("true"),
-			bodyOption("disable", "d", boolValueMeaning(false), "turn replication off"), subscription).withPrepare(either),
-	}
-}
-
-// Anti-affinity groups and resource quotas are hints for Pulsar's load manager, which are only stored.
-
-func antiAffinityVerbs() []adminVerb {
-	const route = namespaceRoute + "/antiAffinity"
-	const usage = "the group's name"
-	return []adminVerb{
-		verb("get-anti-affinity-group NAMESPACE", "Show a namespace's anti-affinity group", "GET "+route),
-		verb("set-anti-affinity-group NAMESPACE", "Set its anti-affinity group, which is only stored", "POST "+route, bodyOption("group", "g", textValue, usage).required("stores")),
-		verb("delete-anti-affinity-group NAMESPACE", "Unset its anti-affinity group", "DELETE "+route),
-		verb("get-anti-affinity-namespaces", "List the namespaces of an anti-affinity group", "GET admin/v2/namespaces/{cluster}/antiAffinity/{group}",
-			pathOption("cluster", "c", "cluster", textValue, "the region").required("us-west"),
-			pathOption("group", "g", "group", textValue, usage).required("stores")),
-	}
-}
-
+// Resource quotas are hints for Pulsar's load manager, which are only stored.
 func resourceQuotaVerbs() []adminVerb {
 	const route = "admin/v2/resource-quotas/{namespace}/{bundle}"
 	which := []adminOption{
-		pathOption("namespace", "n", "namespace", textValue, "the namespace; without it, the region's default"),
-		pathOption("bundle", "b", "bundle", textValue, "the bundle's range"),
+		inPath.option("namespace", "n", "namespace", textValue, "the namespace; without it, the region's default"),
+		inPath.option("bundle", "b", "bundle", textValue, "the bundle's range"),
 	}
 	ofBundle := []adminOption{which[0].required("acme/shop"), which[1].required("0x00000000_0x40000000")}
 	amount := func(flag, what string) adminOption {
-		return fieldOption(flag, "", flag, decimalValue, what).required("100")
+		return inBody.option(flag, "", flag, decimalValue, what).required("100")
 	}
 	return []adminVerb{
 		verb("get", "Show a bundle's quota, or the default", "GET "+route, which...).withPrepare(resourceQuotaPath),
 		verb("set", "Set a bundle's quota, or the default", "POST "+route, slices.Concat(which, []adminOption{
 			amount("msgRateIn", "messages a second in"), amount("msgRateOut", "messages a second out"),
 			amount("bandwidthIn", "bytes a second in"), amount("bandwidthOut", "bytes a second out"), amount("memory", "megabytes"),
-			fieldOption("dynamic", "d", "dynamic", boolValue, "Pulsar's flag of that name").withDefault("false"),
+			inBody.option("dynamic", "d", "dynamic", boolValue, "Pulsar's flag of that name").withDefault("false"),
 		})...).withPrepare(resourceQuotaPath),
 		verb("reset-namespace-bundle-quota", "Return a bundle to the default", "DELETE "+route, ofBundle...).withPrepare(resourceQuotaPath),
 	}
@@ -328,13 +307,10 @@ const schemasRoot = "admin/v2/schemas/"
 
 var schemaFileValue = valueKind{name: "file", parse: func(path string) (any, error) {
 	text, err := readText(path)
-	if err != nil {
-		return nil, err
+	if err == nil && !json.Valid([]byte(text)) {
+		err = errors.New("it is not JSON")
 	}
-	if !json.Valid([]byte(text.(string))) {
-		return nil, errors.New("it is not JSON")
-	}
-	return json.RawMessage(text.(string)), nil
+	return json.RawMessage(text), err
 }}
 
 func schemaVerbs() []adminVerb {
@@ -342,8 +318,8 @@ func schemaVerbs() []adminVerb {
 	file := bodyOption("filename", "f", schemaFileValue, `a file such as {"type": "AVRO", "schema": "...", "properties": {}}`).required("schema.json")
 	return []adminVerb{
 		verb("get TOPIC", "Show a topic's latest schema", "GET "+route+"schema",
-			queryOption("version", "v", "version", intValue, "show this version"),
-			queryOption("all-version", "a", "all", boolValue, "show every version, oldest first")).withPrepare(chooseSchemaVersion),
+			inQuery.option("version", "v", "version", intValue, "show this version"),
+			inQuery.option("all-version", "a", "all", boolValue, "show every version, oldest first")).withPrepare(chooseSchemaVersion),
 		verb("upload TOPIC", "Add a version", "POST "+route+"schema", file).withPrepare(withoutDomain),
 		verb("compatibility TOPIC", "Say whether a schema could be added", "POST "+route+"compatibility", file).withPrepare(withoutDomain),
 		verb("metadata TOPIC", "Show the ledger of each version", "GET "+route+"metadata").withPrepare(withoutDomain),

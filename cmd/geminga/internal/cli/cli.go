@@ -137,8 +137,11 @@ func Await[T any](ctx context.Context, call func() (T, error)) (T, error) {
 
 const confirmTimeout = time.Hour
 
-// Confirm asks before something that cannot be undone, and fails unless the answer is yes.
+// Confirm asks before something that cannot be undone, and fails unless the answer or the flag --yes says yes.
 func Confirm(cmd *cobra.Command, question string) error {
+	if yes, _ := cmd.Flags().GetBool("yes"); yes {
+		return nil
+	}
 	fmt.Fprintf(cmd.OutOrStdout(), "\n%s [y/N] ", question)
 	ctx, cancel := context.WithTimeout(cmd.Context(), confirmTimeout)
 	defer cancel()
@@ -150,8 +153,8 @@ func Confirm(cmd *cobra.Command, question string) error {
 	return nil
 }
 
-// OnTerminal reports whether a person is there to be asked.
-func OnTerminal(cmd *cobra.Command) bool {
-	in, isFile := cmd.InOrStdin().(*os.File)
-	return isFile && isatty.IsTerminal(in.Fd())
+// IsTerminal reports whether a person is at the other end of a reader or a writer.
+func IsTerminal(stream any) bool {
+	file, isFile := stream.(*os.File)
+	return isFile && isatty.IsTerminal(file.Fd())
 }

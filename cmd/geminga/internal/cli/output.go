@@ -4,7 +4,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"os"
 	"strconv"
 	"strings"
 	"text/tabwriter"
@@ -120,14 +119,8 @@ type Progress struct {
 	drawn    int // the width of the line on the terminal
 }
 
-// NewProgress shows progress on out, which may be a terminal.
 func NewProgress(out io.Writer) *Progress {
-	p := &Progress{out: out, next: time.Now().Add(progressDelay)}
-	if file, ok := out.(*os.File); ok {
-		info, err := file.Stat()
-		p.terminal = err == nil && info.Mode()&os.ModeCharDevice != 0
-	}
-	return p
+	return &Progress{out: out, terminal: IsTerminal(out), next: time.Now().Add(progressDelay)}
 }
 
 // Show replaces the line, unless it was shown a moment ago.

@@ -42,9 +42,6 @@ type Decoder struct {
 	key   reader // of a KeyValue that keeps its key in the message's
 }
 
-// Raw is the decoder of messages that have no schema.
-func Raw() *Decoder { return &Decoder{value: readRaw} }
-
 func Failing(why error) *Decoder {
 	return &Decoder{value: func([]byte) (any, error) { return nil, why }}
 }
@@ -187,13 +184,12 @@ func readPair(readKey, readValue reader, key, value []byte) (any, error) {
 
 // Times are written as SQLite's functions take them, in UTC.
 const (
-	dateLayout   = time.DateOnly
 	timeLayout   = "15:04:05.000"
 	microsLayout = "15:04:05.000000"
 )
 
-func instant(t time.Time, layout string) string { return t.UTC().Format(dateLayout + " " + layout) }
-func day(days int64) string                     { return time.Unix(days*24*60*60, 0).UTC().Format(dateLayout) }
+func instant(t time.Time, layout string) string { return t.UTC().Format(time.DateOnly + " " + layout) }
+func day(days int64) string                     { return time.Unix(days*24*60*60, 0).UTC().Format(time.DateOnly) }
 
 // widen returns the float64 that is written with the same digits, so that 0.1 stays 0.1.
 func widen(f float32) float64 {

@@ -17,8 +17,6 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-type lossReport adminapi.LossReport
-
 func giveUpCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "give-up TOPIC",
@@ -40,33 +38,37 @@ The command refuses while a node or a region that may have a copy is out of reac
 			return err
 		}
 		ctx, out, route := cmd.Context(), cmd.OutOrStdout(), "admin/v2/"+topic.Path()+"/lostEntries"
-		if err := s.node.ProbeAdmin(ctx); err != nil {
-			return err
-		}
-		var listed lossReport
+		var listed, done adminapi.LossReport
 		var raw json.RawMessage
 		if err := s.node.Get(ctx, route, &listed, &raw); err != nil {
 			return err
 		}
 		// With --json, standard output holds the result alone, and the list is only for one who is asked or refused.
-		if s.json && (*dryRun || *yes && (*force || !listed.mayHaveCopy())) {
+		if s.json && (*dryRun || *yes && (*force || listed.Refusal() == nil)) {
 			cmd.SetOut(io.Discard)
 		} else if s.json {
 			cmd.SetOut(cmd.ErrOrStderr())
 		}
-		if err := listed.print(cmd.OutOrStdout()); err != nil {
+		if err := printLosses(cmd.OutOrStdout(), listed); err != nil {
 			return err
 		}
 		if !*dryRun && len(listed.Ledgers)+len(listed.Notices) > 0 {
-			if err := listed.confirmGiveUp(cmd, *force, *yes); err != nil {
+			if !*force && listed.Refusal() != nil {
+				return errors.New("nothing was given up, because a sound copy may be out of reach; bring it back, or give --force")
+			}
+			if err := cli.Confirm(cmd, "Give this up for good?"); err != nil {
 				return err
 			}
-			var done lossReport
 			route += fmt.Sprintf("?force=%t&maxEntries=%d", *force, listed.Entries)
 			if err := s.node.Call(ctx, http.MethodPost, route, nil, &raw, &done); err != nil {
 				return err
 			}
-			done.printOutcome(cmd.OutOrStdout(), listed)
+			for _, notice := range done.Notices {
+				if !slices.Contains(listed.Notices, notice) {
+					fmt.Fprintf(cmd.OutOrStdout(), "%s.\n", cli.Printable(notice))
+				}
+			}
+			fmt.Fprintf(cmd.OutOrStdout(), "Gave up %s.\n", words.Plural(done.Entries, "entry", "entries"))
 		}
 		if s.json {
 			return cli.WriteJSON(out, raw)
@@ -76,19 +78,7 @@ The command refuses while a node or a region that may have a copy is out of reac
 	return cmd
 }
 
-func (r lossReport) mayHaveCopy() bool { return adminapi.LossReport(r).Refusal() != nil }
-
-func (r lossReport) confirmGiveUp(cmd *cobra.Command, force, yes bool) error {
-	if !force && r.mayHaveCopy() {
-		return errors.New("nothing was given up, because a sound copy may be out of reach; bring it back, or give --force")
-	}
-	if yes {
-		return nil
-	}
-	return cli.Confirm(cmd, "Give this up for good?")
-}
-
-func (r lossReport) print(out io.Writer) error {
+func printLosses(out io.Writer, r adminapi.LossReport) error {
 	if len(r.Ledgers) == 0 {
 		fmt.Fprintln(out, "Every entry has a sound copy, as far as it has been read; `geminga ledgers verify` reads them all.")
 	} else {
@@ -117,13 +107,4 @@ func (r lossReport) print(out io.Writer) error {
 		fmt.Fprintf(out, "%s.\n", cli.Printable(notice))
 	}
 	return nil
-}
-
-func (r lossReport) printOutcome(out io.Writer, listed lossReport) {
-	for _, notice := range r.Notices {
-		if !slices.Contains(listed.Notices, notice) {
-			fmt.Fprintf(out, "%s.\n", cli.Printable(notice))
-		}
-	}
-	fmt.Fprintf(out, "Gave up %s.\n", words.Plural(r.Entries, "entry", "entries"))
 }

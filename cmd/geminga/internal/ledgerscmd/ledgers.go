@@ -25,16 +25,12 @@ import (
 
 const ledgersRoute = "geminga/v1/ledgers"
 
-type listedLedger adminapi.Ledger
-
-type ledgerDetail adminapi.LedgerDetail
-
 // ledgerSource holds the flags that say which ledgers to look at: a region's, or those in a stopped node's folder.
 type ledgerSource struct {
 	node    *nodeclient.Client
 	dir     string
 	json    bool
-	filters map[string]*string
+	filters url.Values
 }
 
 func Command() *cobra.Command {
@@ -51,7 +47,7 @@ func Command() *cobra.Command {
 }
 
 func newLedgerSource(cmd *cobra.Command) *ledgerSource {
-	s := &ledgerSource{node: nodeclient.NewAdmin(cmd), filters: map[string]*string{}}
+	s := &ledgerSource{node: nodeclient.NewAdmin(cmd), filters: url.Values{}}
 	cmd.Flags().BoolVar(&s.json, "json", false, "print JSON")
 	return s
 }
@@ -68,21 +64,17 @@ func (s *ledgerSource) registerFilters(cmd *cobra.Command) {
 		"component": "only those of this `component`: managed-ledger, compacted-ledger or schema",
 		"cursor":    "only those of the cursors with this `name`",
 	} {
-		s.filters[name] = cmd.Flags().String(name, "", usage)
+		cmd.Flags().Func(name, usage, func(value string) error {
+			s.filters.Set(name, value)
+			if value == "" {
+				s.filters.Del(name)
+			}
+			return nil
+		})
 	}
 }
 
-func (s *ledgerSource) query() url.Values {
-	query := url.Values{}
-	for name, value := range s.filters {
-		if *value != "" {
-			query.Set(name, *value)
-		}
-	}
-	return query
-}
-
-func (s *ledgerSource) readFolder(notices io.Writer) (ledgers []ledgerDetail, err error) {
+func (s *ledgerSource) readFolder(notices io.Writer) (ledgers []adminapi.LedgerDetail, err error) {
 	if s.node.URL != "" {
 		return nil, cli.Usagef("give only one of --dir and --url")
 	}
@@ -91,30 +83,27 @@ func (s *ledgerSource) readFolder(notices io.Writer) (ledgers []ledgerDetail, er
 		fmt.Fprintf(notices, "The volume %s is damaged, and may hold more than is shown.\n", cli.Printable(volume))
 	}
 	for _, detail := range details {
-		ledgers = append(ledgers, ledgerDetail{detail, ledgerlabel.Of(detail.Metadata)})
+		ledgers = append(ledgers, adminapi.LedgerDetail{LedgerDetail: detail, Label: ledgerlabel.Of(detail.Metadata)})
 	}
 	return ledgers, err
 }
 
-func (s *ledgerSource) list(ctx context.Context, notices io.Writer) ([]listedLedger, error) {
-	filter, err := ledgerlabel.ParseFilter(s.query())
+func (s *ledgerSource) list(ctx context.Context, notices io.Writer) ([]adminapi.Ledger, error) {
+	filter, err := ledgerlabel.ParseFilter(s.filters)
 	if err != nil {
 		return nil, cli.Usage(err)
 	}
-	listed := []listedLedger{}
+	listed := []adminapi.Ledger{}
 	if s.dir != "" {
 		all, err := s.readFolder(notices)
 		for _, l := range all {
 			if filter.Selects(l.Label) {
-				listed = append(listed, listedLedger{l.LedgerInfo, l.Label})
+				listed = append(listed, adminapi.Ledger{LedgerInfo: l.LedgerInfo, Label: l.Label})
 			}
 		}
 		return listed, err
 	}
-	if err := s.node.ProbeAdmin(ctx); err != nil {
-		return nil, err
-	}
-	if err := s.node.Get(ctx, ledgersRoute+"?"+s.query().Encode(), &listed); err != nil {
+	if err := s.node.Get(ctx, ledgersRoute+"?"+s.filters.Encode(), &listed); err != nil {
 		return nil, err
 	}
 	if len(listed) == 0 {
@@ -128,7 +117,7 @@ func (s *ledgerSource) checkNames(ctx context.Context) error {
 	for _, named := range []struct{ filter, route string }{
 		{"tenant", "admin/v2/namespaces/%s"}, {"namespace", "admin/v2/namespaces/%s"}, {"topic", "admin/v2/%s/entries?end=0"},
 	} {
-		name := s.query().Get(named.filter)
+		name := s.filters.Get(named.filter)
 		if name == "" {
 			continue
 		}
@@ -166,7 +155,7 @@ func listLedgersCommand() *cobra.Command {
 		table.Add("ID", "STATE", "ENTRIES", "SIZE", "MEMBERS", "COMPONENT", "TOPIC", "NOTES")
 		for _, l := range ledgers {
 			table.Add(l.ID, l.State, l.Entries, cli.FormatBytes(l.Bytes), cmp.Or(strings.Join(l.Members, ","), "-"),
-				cmp.Or(l.Component, "-"), shortTopic(l.Topic), l.notes())
+				cmp.Or(l.Component, "-"), shortTopic(l.Topic), notesOn(l))
 		}
 		return table.Flush()
 	}
@@ -175,7 +164,7 @@ func listLedgersCommand() *cobra.Command {
 
 func shortTopic(name string) string { return cmp.Or(strings.TrimPrefix(name, "persistent://"), "-") }
 
-func (l listedLedger) notes() string {
+func notesOn(l adminapi.Ledger) string {
 	var notes []string
 	if l.Cursor != "" {
 		notes = append(notes, "cursor "+l.Cursor)
@@ -210,30 +199,25 @@ func showLedgerCommand() *cobra.Command {
 		if s.json {
 			return cli.WriteJSON(cmd.OutOrStdout(), l)
 		}
-		return l.print(cmd.OutOrStdout())
+		return printLedger(cmd.OutOrStdout(), l)
 	}
 	return cmd
 }
 
-func (s *ledgerSource) find(ctx context.Context, id int64, notices io.Writer) (l ledgerDetail, err error) {
+func (s *ledgerSource) find(ctx context.Context, id int64, notices io.Writer) (l adminapi.LedgerDetail, err error) {
 	if s.dir == "" {
-		if err = s.node.ProbeAdmin(ctx); err == nil {
-			err = s.node.Get(ctx, fmt.Sprint(ledgersRoute, "/", id), &l)
-		}
+		err = s.node.Get(ctx, fmt.Sprint(ledgersRoute, "/", id), &l)
 		return l, err
 	}
 	all, err := s.readFolder(notices)
-	if err != nil {
-		return l, err
-	}
 	stored, _ := storage.Position{Ledger: id}.SplitFailoverEpoch()
-	if i := slices.IndexFunc(all, func(l ledgerDetail) bool { return l.ID == stored.Ledger }); i >= 0 {
-		return all[i], nil
+	if i := slices.IndexFunc(all, func(l adminapi.LedgerDetail) bool { return l.ID == stored.Ledger }); i >= 0 {
+		return all[i], err
 	}
-	return l, fmt.Errorf("%s has nothing of ledger %d; see `geminga ledgers list --dir %s`", s.dir, id, cli.ShellQuote(s.dir))
+	return l, cmp.Or(err, fmt.Errorf("%s has nothing of ledger %d; see `geminga ledgers list --dir %s`", s.dir, id, cli.ShellQuote(s.dir)))
 }
 
-func (l ledgerDetail) print(out io.Writer) error {
+func printLedger(out io.Writer, l adminapi.LedgerDetail) error {
 	table := cli.NewColumns(out)
 	field := func(name, value string) {
 		if value != "" {
@@ -273,11 +257,11 @@ func (l ledgerDetail) print(out io.Writer) error {
 }
 
 // usageGroups name what a ledger counts towards, for each value of --by.
-var usageGroups = map[string]func(listedLedger) string{
-	"tenant":    func(l listedLedger) string { return l.Owner().Namespace.Tenant },
-	"namespace": func(l listedLedger) string { return strings.Trim(l.Owner().Namespace.String(), "/") },
-	"component": func(l listedLedger) string { return l.Component },
-	"topic": func(l listedLedger) string {
+var usageGroups = map[string]func(adminapi.Ledger) string{
+	"tenant":    func(l adminapi.Ledger) string { return l.Owner().Namespace.Tenant },
+	"namespace": func(l adminapi.Ledger) string { return strings.Trim(l.Owner().Namespace.String(), "/") },
+	"component": func(l adminapi.Ledger) string { return l.Component },
+	"topic": func(l adminapi.Ledger) string {
 		if topic, _ := l.Owner().Partition(); topic.Local != "" {
 			return shortTopic(topic.String())
 		}
@@ -294,7 +278,7 @@ type diskUse struct {
 	StoredBytes int64 `json:"storedBytes"`
 }
 
-func useOf(name string, ledgers []listedLedger) diskUse {
+func useOf(name string, ledgers []adminapi.Ledger) diskUse {
 	total := diskUse{Name: name, Ledgers: len(ledgers)}
 	for _, l := range ledgers {
 		total.Entries += l.Entries
@@ -305,8 +289,8 @@ func useOf(name string, ledgers []listedLedger) diskUse {
 }
 
 // diskUseBy puts the largest first.
-func diskUseBy(group func(listedLedger) string, ledgers []listedLedger) []diskUse {
-	groups := map[string][]listedLedger{}
+func diskUseBy(group func(adminapi.Ledger) string, ledgers []adminapi.Ledger) []diskUse {
+	groups := map[string][]adminapi.Ledger{}
 	for _, l := range ledgers {
 		name := cmp.Or(group(l), "-")
 		groups[name] = append(groups[name], l)

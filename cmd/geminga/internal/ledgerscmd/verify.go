@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
 	"github.com/geminga-mq/geminga/internal/tasks"
@@ -90,12 +91,12 @@ It can run on a busy region, and exits 1 on any finding. With a filter, it does 
 	return cmd
 }
 
-func (v *verification) run(ctx context.Context, ledgers []listedLedger) ([]finding, error) {
+func (v *verification) run(ctx context.Context, ledgers []adminapi.Ledger) ([]finding, error) {
 	ids := make([]int64, len(ledgers))
 	for i, l := range ledgers {
 		ids[i] = l.ID
 	}
-	findings, err := v.checkLedgers(ctx, ids, true, len(v.query()) == 0)
+	findings, err := v.checkLedgers(ctx, ids, true, len(v.filters) == 0)
 	for deadline := time.Now().Add(v.gracePeriod); err == nil && slices.ContainsFunc(findings, finding.mayBeTransient) && time.Now().Before(deadline); {
 		if !tasks.Sleep(ctx, recheckInterval) {
 			return nil, cli.ErrInterrupted
@@ -166,18 +167,18 @@ func (v *verification) checkLedgers(ctx context.Context, ids []int64, read, orph
 func (v *verification) checkLedger(ctx context.Context, id int64, read bool) ([]finding, error) {
 	// Repair may mend what one step of the reading has found before the last is done.
 	kept := map[[2]string]finding{}
-	for l := (ledgerDetail{}); ; {
+	for l := (adminapi.LedgerDetail{}); ; {
 		route := fmt.Sprint(ledgersRoute, "/", id)
 		if read {
 			route += fmt.Sprint("/verify?from=", l.Resume)
 		}
-		l = ledgerDetail{}
+		l = adminapi.LedgerDetail{}
 		if err := v.node.Get(ctx, route, &l); nodeclient.RefusedWith(err, http.StatusNotFound) {
 			return nil, nil // deleted meanwhile
 		} else if err != nil {
 			return nil, err
 		}
-		for _, f := range l.findings() {
+		for _, f := range findingsIn(l) {
 			kept[[2]string{f.Kind, f.Node}] = f
 		}
 		if l.Resume == 0 {
@@ -190,7 +191,7 @@ func unchecked(node, why string) finding {
 	return finding{Kind: "unchecked", Node: node, Detail: "not all its copies could be checked: " + why}
 }
 
-func (l ledgerDetail) findings() (found []finding) {
+func findingsIn(l adminapi.LedgerDetail) (found []finding) {
 	note := func(kind, node string, entries []storage.EntryRange, format string) {
 		if len(entries) > 0 {
 			found = append(found, finding{kind, l.ID, l.Topic, node, entries, fmt.Sprintf(format, storage.RangesText(entries))})
@@ -229,7 +230,7 @@ func (v *verification) findOrphans(ctx context.Context) (found []finding, err er
 	return found, err
 }
 
-func (v *verification) report(out io.Writer, ledgers []listedLedger, findings []finding) (err error) {
+func (v *verification) report(out io.Writer, ledgers []adminapi.Ledger, findings []finding) (err error) {
 	total := useOf("", ledgers)
 	checked := fmt.Sprintf("%s, %s with all copies", words.Plural(total.Ledgers, "ledger", "ledgers"), cli.FormatBytes(total.StoredBytes))
 	table := cli.NewColumns(out)

@@ -147,8 +147,9 @@ type receiver interface {
 // writeAndAck works in rounds: it takes the messages that are at hand, writes them, then acks them.
 func (c *consumeRun) writeAndAck(ctx context.Context, consumer receiver, output io.Writer) error {
 	var text bytes.Buffer
-	found := c.unreadable.Done()
-	var drained <-chan time.Time
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	context.AfterFunc(c.unreadable, func() { time.AfterFunc(drainTime, stop) })
 	for written := 0; c.count == 0 || written < c.count; {
 		var idle <-chan time.Time
 		if c.idle > 0 {
@@ -157,11 +158,6 @@ func (c *consumeRun) writeAndAck(ctx context.Context, consumer receiver, output 
 		var ids []pulsar.MessageID
 		select {
 		case <-ctx.Done():
-			return context.Cause(c.unreadable)
-		case <-found:
-			found, drained = nil, time.After(drainTime)
-			continue
-		case <-drained:
 			return context.Cause(c.unreadable)
 		case <-idle:
 			if err := context.Cause(c.unreadable); err != nil {

@@ -3,17 +3,14 @@ package node
 import (
 	"cmp"
 	"crypto/tls"
-	"errors"
 	"fmt"
 	"log/slog"
 	"net/url"
-	"os"
 	"path/filepath"
-	"strings"
 
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 	"github.com/geminga-mq/geminga/internal/auth"
-	"github.com/geminga-mq/geminga/internal/bom"
 	"github.com/geminga-mq/geminga/internal/certs"
 	"github.com/geminga-mq/geminga/internal/config"
 )
@@ -69,11 +66,13 @@ func (n *Node) loadCredentials(cfg config.Config, logger *slog.Logger) (t creden
 		t.clients = shown.Server(clientCAs)
 	}
 
-	t.etcdPassword, err = readSecret("external.etcdPasswordFile", cfg.External.EtcdPasswordFile)
-	if err != nil {
-		return t, err
+	if path := cfg.External.EtcdPasswordFile; path != "" {
+		t.etcdPassword, err = cli.ReadSecretFile("external.etcdPasswordFile", path)
 	}
-	if _, err := readSecret("external.natsCredentialsFile", cfg.External.NATSCredentialsFile); err != nil {
+	if path := cfg.External.NATSCredentialsFile; path != "" && err == nil {
+		_, err = cli.ReadSecretFile("external.natsCredentialsFile", path)
+	}
+	if err != nil {
 		return t, err
 	}
 	t.auth, err = auth.New(cfg.Auth, logger)
@@ -81,22 +80,6 @@ func (n *Node) loadCredentials(cfg config.Config, logger *slog.Logger) (t creden
 		n.onClose(t.auth.Close)
 	}
 	return t, err
-}
-
-// readSecret leaves the path out of its errors: it may be the secret itself, put there by mistake.
-func readSecret(setting, path string) (string, error) {
-	if path == "" {
-		return "", nil
-	}
-	data, err := os.ReadFile(path)
-	if err != nil {
-		return "", fmt.Errorf("cannot read the file that %s names: %w", setting, errors.Unwrap(err))
-	}
-	secret := strings.TrimRight(string(bom.Decode(data)), "\r\n")
-	if secret == "" {
-		return "", fmt.Errorf("the file that %s names is empty", setting)
-	}
-	return secret, nil
 }
 
 func (t credentials) metadata(cfg config.Config) cluster.Metadata {

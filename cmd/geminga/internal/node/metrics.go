@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/batch"
@@ -93,9 +92,7 @@ func (n *Node) enforceMemoryBudget(budget config.Size, logger *slog.Logger) {
 	}
 	batch.SetBudget(memory.Budget(budget).Decompressing())
 	n.shares = memory.Budget(budget).Shares()
-	promauto.With(n.labelled).NewGauge(prometheus.GaugeOpts{
-		Name: "geminga_memory_budget_bytes", Help: "The setting memoryBudget.",
-	}).Set(float64(budget))
+	n.labelled.MustRegister(prom.Gauge("geminga_memory_budget_bytes", "The setting memoryBudget.", func() int64 { return int64(budget) }))
 
 	watcher := tasks.NewGroup()
 	n.onClose(watcher.Stop)

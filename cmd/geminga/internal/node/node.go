@@ -34,9 +34,12 @@ import (
 const handOverTimeout = 20 * time.Second
 
 type Node struct {
+	// Ready is closed once the node has what it missed while it was down, so that another may be stopped.
+	Ready <-chan struct{}
+	// Failed gives the reason once the node can no longer serve. It is then to be closed.
+	Failed <-chan error
+
 	self     cluster.Member
-	failed   <-chan error
-	caughtUp <-chan struct{} // nil if the node stores nothing
 	probes   *probes.Probes
 	metrics  *prometheus.Registry
 	labelled prometheus.Registerer // puts metrics under the region's name, as Pulsar has all of its own
@@ -46,7 +49,9 @@ type Node struct {
 
 // Start returns once the node serves.
 func Start(ctx context.Context, cfg config.Config, logger *slog.Logger) (*Node, error) {
-	n := &Node{}
+	ready := make(chan struct{})
+	close(ready) // a node that stores nothing has missed nothing
+	n := &Node{Ready: ready}
 	if err := n.start(ctx, cfg, logger); err != nil {
 		_ = n.Close() // the first error is the one to tell
 		return nil, err
@@ -67,7 +72,8 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 	n.closers = append(n.closers, unlock)
 	trust.auth.SaveKeySetsIn(filepath.Join(cfg.DataDir, "key-sets"))
 	entry := cfg.Self()
-	ports, err := listen(cfg.Listen, trust.clients)
+	n.self = cluster.Member{Name: cfg.Node, Rack: entry.Rack, Broker: entry.Is(config.RoleBroker), Bookie: entry.Is(config.RoleBookie)}
+	ports, err := listen(cfg, trust.clients, &n.self)
 	if err != nil {
 		return err
 	}
@@ -75,14 +81,6 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 	n.onClose(n.probes.Close)
 	n.onClose(ports.close)
 
-	n.self = cluster.Member{
-		Name: cfg.Node, Rack: entry.Rack, Broker: entry.Is(config.RoleBroker), Bookie: entry.Is(config.RoleBookie),
-		Address:   advertisedAddress("", cfg.Advertise.Node, cfg.Listen.Node, ports.node),
-		Pulsar:    advertisedAddress("pulsar://", cfg.Advertise.Pulsar, cfg.Listen.Pulsar, ports.pulsar),
-		PulsarTLS: advertisedAddress("pulsar+ssl://", cfg.Advertise.PulsarTLS, cfg.Listen.PulsarTLS, ports.pulsarTLS),
-		HTTP:      advertisedAddress("http://", cfg.Advertise.HTTP, cfg.Listen.HTTP, ports.http),
-		HTTPS:     advertisedAddress("https://", cfg.Advertise.HTTPS, cfg.Listen.HTTPS, ports.https),
-	}
 	n.metrics = prometheus.NewRegistry()
 	n.labelled = prometheus.WrapRegistererWith(prometheus.Labels{"cluster": cfg.Region}, n.metrics)
 	n.metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
@@ -98,7 +96,7 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 		return err
 	}
 	n.onClose(member.Close)
-	n.failed = member.Failed()
+	n.Failed = member.Failed()
 	n.labelled.MustRegister(regionCollector{member, trust.certificates})
 	ctx = cluster.Starting(ctx)
 
@@ -115,8 +113,8 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 			return err
 		}
 		n.closers = append(n.closers, logs.Close)
-		n.caughtUp = logs.CaughtUp()
-		n.probes.ReadyAfter(n.caughtUp)
+		n.Ready = logs.CaughtUp()
+		n.probes.ReadyAfter(n.Ready)
 	}
 	options := broker.Options{
 		Limits: broker.Limits{
@@ -183,19 +181,6 @@ func nonEmpty(texts ...string) []string {
 	return slices.DeleteFunc(texts, func(text string) bool { return text == "" })
 }
 
-// Ready is closed once the node has what it missed while it was down, so that another may be stopped.
-func (n *Node) Ready() <-chan struct{} {
-	if n.caughtUp == nil {
-		ready := make(chan struct{})
-		close(ready)
-		return ready
-	}
-	return n.caughtUp
-}
-
-// Failed gives the reason once the node can no longer serve. It is then to be closed.
-func (n *Node) Failed() <-chan error { return n.failed }
-
 // Close stops the parts in the reverse of the order they started in.
 func (n *Node) Close() (err error) {
 	if n.probes != nil {
@@ -213,18 +198,21 @@ func (n *Node) Close() (err error) {
 // One that is switched off is nil.
 type ports struct{ pulsar, pulsarTLS, http, https, node net.Listener }
 
-func listen(addresses config.Addresses, clients *tls.Config) (*ports, error) {
+// listen also gives self what others dial for each port: the advertised address, or else the host as it was written and
+// the port that it got.
+func listen(cfg config.Config, clients *tls.Config, self *cluster.Member) (*ports, error) {
 	p := &ports{}
 	for _, port := range []struct {
-		listener         *net.Listener
-		address, setting string
-		tls              *tls.Config
+		listener                             *net.Listener
+		url                                  *string
+		setting, scheme, address, advertised string
+		tls                                  *tls.Config
 	}{
-		{&p.pulsar, addresses.Pulsar, "listen.pulsar", nil},
-		{&p.pulsarTLS, addresses.PulsarTLS, "listen.pulsarTLS", clients},
-		{&p.http, addresses.HTTP, "listen.http", nil},
-		{&p.https, addresses.HTTPS, "listen.https", clients},
-		{&p.node, addresses.Node, "listen.node", nil},
+		{&p.pulsar, &self.Pulsar, "listen.pulsar", "pulsar://", cfg.Listen.Pulsar, cfg.Advertise.Pulsar, nil},
+		{&p.pulsarTLS, &self.PulsarTLS, "listen.pulsarTLS", "pulsar+ssl://", cfg.Listen.PulsarTLS, cfg.Advertise.PulsarTLS, clients},
+		{&p.http, &self.HTTP, "listen.http", "http://", cfg.Listen.HTTP, cfg.Advertise.HTTP, nil},
+		{&p.https, &self.HTTPS, "listen.https", "https://", cfg.Listen.HTTPS, cfg.Advertise.HTTPS, clients},
+		{&p.node, &self.Address, "listen.node", "", cfg.Listen.Node, cfg.Advertise.Node, nil},
 	} {
 		if port.address == "" {
 			continue
@@ -240,7 +228,9 @@ func listen(addresses config.Addresses, clients *tls.Config) (*ports, error) {
 		if port.tls != nil {
 			listener = tls.NewListener(listener, port.tls)
 		}
-		*port.listener = listener
+		host, _, _ := net.SplitHostPort(port.address)
+		_, number, _ := net.SplitHostPort(listener.Addr().String())
+		*port.listener, *port.url = listener, port.scheme+cmp.Or(port.advertised, net.JoinHostPort(host, number))
 	}
 	return p, nil
 }
@@ -252,15 +242,4 @@ func (p *ports) close() {
 			_ = listener.Close()
 		}
 	}
-}
-
-// advertisedAddress returns what others dial for a listener, if it is on: the advertised address, or else the
-// host as it was written and the port that it got.
-func advertisedAddress(scheme, advertised, address string, listener net.Listener) string {
-	if listener == nil {
-		return ""
-	}
-	host, _, _ := net.SplitHostPort(address)
-	_, port, _ := net.SplitHostPort(listener.Addr().String())
-	return scheme + cmp.Or(advertised, net.JoinHostPort(host, port))
 }

@@ -1,6 +1,6 @@
 // Package nodeclient calls a node on behalf of a command, through the admin API or with the stock Pulsar client.
 //
-// A [Client] holds the flags that name the node and the caller. A command probes the node first, so that a wrong
+// A [Client] holds the flags that name the node and the caller. The node is probed first, so that a wrong
 // address fails at once. Every error is one sentence that says what to do next.
 package nodeclient
 
@@ -25,7 +25,6 @@ import (
 	"github.com/apache/pulsar-client-go/pulsar"
 	"github.com/apache/pulsar-client-go/pulsar/log"
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -42,10 +41,10 @@ var defaultPorts = map[string]string{"http": "80", "https": "443", "pulsar": "66
 // Client calls a node on behalf of a command. It holds the flags that name the node and the caller.
 type Client struct {
 	credentials
-	URL     string
-	Timeout time.Duration
-	// httpOnly says that the command cannot use a client port.
-	httpOnly bool
+	URL      string
+	Timeout  time.Duration
+	httpOnly bool // the command cannot use a client port
+	probed   bool
 }
 
 // New adds the flags that name the node and the caller to a command.
@@ -53,7 +52,13 @@ func New(cmd *cobra.Command) *Client {
 	c, flags := new(Client), cmd.Flags()
 	flags.StringVar(&c.URL, "url", "", "a node's http(s):// or pulsar(+ssl):// `address` (default $GEMINGA_URL, or "+DefaultURL+")")
 	flags.Var(cli.Duration(&c.Timeout, 30*time.Second), "timeout", "how long to wait for each answer from the server")
-	c.register(flags)
+	flags.StringVar(&c.token, "token", "", "authentication `token` (default $GEMINGA_TOKEN)")
+	flags.StringVar(&c.tokenFile, "token-file", "", "`file` that holds the token (default $GEMINGA_TOKEN_FILE)")
+	flags.StringVar(&c.user, "user", "", "`name` to sign in with, in place of a token")
+	flags.StringVar(&c.passwordFile, "password-file", "", "`file` that holds the password of --user")
+	flags.StringVar(&c.ca, "tls-ca", "", "PEM `file` of the authorities to trust (default $GEMINGA_CA_FILE, or the system's)")
+	flags.StringVar(&c.cert, "tls-cert", "", "PEM `file` of a client certificate")
+	flags.StringVar(&c.key, "tls-key", "", "PEM `file` of its key")
 	return c
 }
 
@@ -109,20 +114,12 @@ func CallWithTimeout[T any](ctx context.Context, timeout time.Duration, call fun
 
 const maxResponseBytes = 256 << 20
 
-// NewAdmin is New for a command that needs the admin API.
+// NewAdmin is New for a command that needs the admin API. Its first call probes the node, and must be made alone.
 func NewAdmin(cmd *cobra.Command) *Client {
 	c := New(cmd)
 	c.httpOnly = true
 	cmd.Flags().Lookup("url").Usage = "a node's http(s):// `address` (default $GEMINGA_URL, or " + DefaultURL + ")"
 	return c
-}
-
-// ProbeAdmin is Probe for a command that needs the admin API.
-func (c *Client) ProbeAdmin(ctx context.Context) error {
-	if address, err := c.Address(); err == nil && !isHTTP(address) {
-		return cli.Usagef("this command needs a node's http:// address, not %s", address)
-	}
-	return c.Probe(ctx)
 }
 
 // ErrUnanswered marks a call that may or may not have been acted on.
@@ -138,6 +135,9 @@ type Response struct {
 // error in the server's words.
 func (c *Client) Do(ctx context.Context, method, route string, body any) (response Response, err error) {
 	address, err := c.Address()
+	if c.httpOnly && !c.probed {
+		err = c.Probe(ctx)
+	}
 	if err != nil {
 		return response, err
 	}
@@ -175,7 +175,6 @@ func (c *Client) Call(ctx context.Context, method, route string, body any, resul
 	return err
 }
 
-// Get is Call for reading a route.
 func (c *Client) Get(ctx context.Context, route string, results ...any) error {
 	return c.Call(ctx, http.MethodGet, route, nil, results...)
 }
@@ -255,16 +254,6 @@ type credentials struct {
 
 	password string
 	tls      *tls.Config // nil until they are loaded
-}
-
-func (c *credentials) register(flags *pflag.FlagSet) {
-	flags.StringVar(&c.token, "token", "", "authentication `token` (default $GEMINGA_TOKEN)")
-	flags.StringVar(&c.tokenFile, "token-file", "", "`file` that holds the token (default $GEMINGA_TOKEN_FILE)")
-	flags.StringVar(&c.user, "user", "", "`name` to sign in with, in place of a token")
-	flags.StringVar(&c.passwordFile, "password-file", "", "`file` that holds the password of --user")
-	flags.StringVar(&c.ca, "tls-ca", "", "PEM `file` of the authorities to trust (default $GEMINGA_CA_FILE, or the system's)")
-	flags.StringVar(&c.cert, "tls-cert", "", "PEM `file` of a client certificate")
-	flags.StringVar(&c.key, "tls-key", "", "PEM `file` of its key")
 }
 
 // load reads the files that the flags name, once.

@@ -29,12 +29,15 @@ const (
 // Probe fails at once if no node is at the address, where the client would go on trying in silence.
 func (c *Client) Probe(ctx context.Context) error {
 	address, err := c.Address()
-	if err != nil {
+	switch {
+	case err != nil:
 		return err
-	}
-	if c.Timeout == 0 {
+	case c.httpOnly && !isHTTP(address):
+		return cli.Usagef("this command needs a node's http:// address, not %s", address)
+	case c.Timeout == 0:
 		return cli.Usagef("--timeout must be more than 0")
 	}
+	c.probed = true
 	if err := c.load(); err != nil {
 		return err
 	}

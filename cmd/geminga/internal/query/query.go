@@ -29,10 +29,10 @@ const (
 
 // Query is a checked statement with the tables that it names, which start empty.
 type Query struct {
+	Tables  []string
 	text    string
 	db      *sql.DB
 	conn    *sql.Conn
-	tables  []string
 	columns map[string][]string
 }
 
@@ -75,7 +75,7 @@ func (q *Query) createTables(ctx context.Context, columns func(string) ([]string
 			return statement.Close()
 		})
 		name, missing := strings.CutPrefix(sqliteMessage(err), "no such table: ")
-		if !missing || slices.Contains(q.tables, name) {
+		if !missing || slices.Contains(q.Tables, name) {
 			return q.explain(err)
 		}
 		q.columns[name], err = columns(name)
@@ -85,13 +85,13 @@ func (q *Query) createTables(ctx context.Context, columns func(string) ([]string
 		if _, err := q.conn.ExecContext(ctx, fmt.Sprintf("CREATE TABLE %s (%s)", quote(name), strings.Join(q.columns[name], ", "))); err != nil {
 			return q.explain(err)
 		}
-		q.tables = append(q.tables, name)
+		q.Tables = append(q.Tables, name)
 	}
 }
 
 // checkCase refuses two topics that SQLite would take for one.
 func (q *Query) checkCase(quoted []string) error {
-	for _, table := range q.tables {
+	for _, table := range q.Tables {
 		for _, name := range quoted {
 			if strings.Contains(name, "/") && name != table && strings.EqualFold(name, table) {
 				return fmt.Errorf("SQL cannot tell %q from %q; write persistent:// before one of them", name, table)
@@ -122,8 +122,6 @@ func allowReads(action sqlite.AuthorizerActionCode, _, _, _, _ string) sqlite.Au
 		return sqlite.AuthorizerDeny
 	}
 }
-
-func (q *Query) Tables() []string { return q.tables }
 
 func (q *Query) Fill(ctx context.Context, table string, read func(ctx context.Context, add func(row ...any) error) error) error {
 	tx, err := q.conn.BeginTx(ctx, nil)
@@ -241,7 +239,7 @@ func (q *Query) explain(err error) error {
 		return errors.New("the query has a parameter; write its value in its place")
 	case words == "":
 		return err
-	case has("no such column") && len(q.tables) > 0:
+	case has("no such column") && len(q.Tables) > 0:
 		advice = "put text in single quotes, or use one of " + strings.Join(q.columnNames(), ", ")
 	case has(`near "/"`, `near "-"`, `near ":"`, "no such table"):
 		advice = "put a topic's name in double quotes, as in " + example
@@ -258,7 +256,7 @@ func (q *Query) explain(err error) error {
 }
 
 func (q *Query) columnNames() (names []string) {
-	for _, table := range q.tables {
+	for _, table := range q.Tables {
 		for _, definition := range q.columns[table] {
 			if name, _, _ := strings.Cut(definition, " "); !slices.Contains(names, name) {
 				names = append(names, name)

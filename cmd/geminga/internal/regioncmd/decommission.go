@@ -35,10 +35,10 @@ A region that is only to be rebuilt need not be retired.`,
   geminga retire ap-south --yes
   geminga retire ap-south --undo`,
 	}
-	s := nodeclient.New(cmd)
+	s := nodeclient.NewAdmin(cmd)
 	flags := cmd.Flags()
 	flags.Lookup("url").Usage = "the http(s):// `address` of a node in another region (default $GEMINGA_URL, or " + nodeclient.DefaultURL + ")"
-	yes := flags.BoolP("yes", "y", false, "do not ask")
+	flags.BoolP("yes", "y", false, "do not ask")
 	dryRun := flags.Bool("dry-run", false, "only show what would be lost")
 	asJSON := flags.Bool("json", false, "with --dry-run, print every topic concerned as JSON")
 	undo := flags.Bool("undo", false, "take the region back")
@@ -55,16 +55,9 @@ A region that is only to be rebuilt need not be retired.`,
 		if err := names.Check("region", region); err != nil {
 			return cli.Usage(err)
 		}
-		if err := s.ProbeAdmin(ctx); err != nil {
-			return err
-		}
 		route := regionsRoute + "/" + region + "/retirement"
 		if *undo {
-			if err := s.Call(ctx, http.MethodDelete, route, nil); err != nil {
-				return err
-			}
-			_, err := fmt.Fprintln(out, region, "is a peer again, and is sent what the others have retained.")
-			return err
+			return change(cmd, s, http.MethodDelete, route, region+" is a peer again, and is sent what the others have retained.")
 		}
 
 		var st status
@@ -89,18 +82,21 @@ A region that is only to be rebuilt need not be retired.`,
 		if err := warnOfTooFewVoters(ctx, out, s, st.Regions, region); err != nil || *dryRun {
 			return err
 		}
-		if !*yes {
-			if err := cli.Confirm(cmd, "Retire "+region+"?"); err != nil {
-				return err
-			}
-		}
-		if err := s.Call(ctx, http.MethodPost, route, nil); err != nil {
+		if err := cli.Confirm(cmd, "Retire "+region+"?"); err != nil {
 			return err
 		}
-		_, err := fmt.Fprintln(out, region, "is retired.")
-		return err
+		return change(cmd, s, http.MethodPost, route, region+" is retired.")
 	}
 	return cmd
+}
+
+// change calls a route that has no answer, and says what that has done.
+func change(cmd *cobra.Command, s *nodeclient.Client, method, route, outcome string) error {
+	err := s.Call(cmd.Context(), method, route, nil)
+	if err == nil {
+		_, err = fmt.Fprintln(cmd.OutOrStdout(), outcome)
+	}
+	return err
 }
 
 // warnOfTooFewVoters says which namespaces could no longer fail over by themselves without a region.
@@ -196,16 +192,9 @@ The node gets no new ledgers until the drain is undone. Interrupting the command
 		if err := names.Check("node", node); err != nil {
 			return cli.Usage(err)
 		}
-		if err := s.ProbeAdmin(ctx); err != nil {
-			return err
-		}
 		route := nodesRoute + "/" + node + "/drain"
 		if *undo {
-			if err := s.Call(ctx, http.MethodDelete, route, nil); err != nil {
-				return err
-			}
-			_, err := fmt.Fprintln(cmd.OutOrStdout(), node, "takes ledgers again.")
-			return err
+			return change(cmd, s, http.MethodDelete, route, node+" takes ledgers again.")
 		}
 		if err := s.Call(ctx, http.MethodPost, route, nil); err != nil {
 			return err

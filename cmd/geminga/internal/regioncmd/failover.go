@@ -49,7 +49,7 @@ they can be served. A node of any region may be asked. The brokers end the move 
 		if err != nil {
 			return cli.Usage(err)
 		}
-		if err := s.ProbeAdmin(cmd.Context()); err != nil {
+		if err := s.Probe(cmd.Context()); err != nil {
 			return err
 		}
 		return failOver(cmd.Context(), s, namespace, request, *asJSON, cmd.OutOrStdout())
@@ -91,9 +91,7 @@ func failOver(ctx context.Context, s *nodeclient.Client, namespace names.Namespa
 		if step.Unfinished {
 			request = adminapi.MoveRequest{From: step.From, To: step.To, Follow: true}
 		}
-		if !tasks.Sleep(ctx, failoverInterval) {
-			return fmt.Errorf("interrupted; %s", again)
-		}
+		tasks.Sleep(ctx, failoverInterval) // an interrupt fails the next call
 	}
 }
 

@@ -52,9 +52,6 @@ The exit code is 1 if anything is. A figure that is not known is shown as "?".`,
 	flags.Var(cli.Duration(&maxLag, time.Minute), "max-lag", "the age of an uncopied message or ack that counts as a problem")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		ctx, out := cmd.Context(), cmd.OutOrStdout()
-		if err := s.ProbeAdmin(ctx); err != nil {
-			return err
-		}
 		var st status
 		// The JSON is the server's own, so that it has every field that the routes have.
 		var whole map[string]json.RawMessage

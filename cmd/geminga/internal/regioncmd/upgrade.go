@@ -15,8 +15,6 @@ import (
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
 )
 
-const upgradeRoute = "geminga/v1/upgrade"
-
 type upgrade struct {
 	adminapi.Upgrade
 	raw json.RawMessage
@@ -63,14 +61,14 @@ last ran an older release. Afterwards an older release refuses to start there. O
 		Args:    cli.NoArguments,
 	}
 	s := nodeclient.NewAdmin(cmd)
-	yes := cmd.Flags().BoolP("yes", "y", false, "do not ask")
+	cmd.Flags().BoolP("yes", "y", false, "do not ask")
 	asJSON := cmd.Flags().Bool("json", false, "print JSON")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		u, err := callUpgrade(cmd.Context(), s, http.MethodGet)
 		if err != nil {
 			return err
 		}
-		if u.ready() && !*yes && cli.OnTerminal(cmd) {
+		if u.ready() && cli.IsTerminal(cmd.InOrStdin()) {
 			question := fmt.Sprintf("Raise region %s from version %d to %d? Its nodes can then never go back.", u.Region, u.Version, u.NewestVersion)
 			if err := cli.Confirm(cmd, question); err != nil {
 				return err
@@ -86,10 +84,7 @@ last ran an older release. Afterwards an older release refuses to start there. O
 }
 
 func callUpgrade(ctx context.Context, s *nodeclient.Client, method string) (u upgrade, err error) {
-	if err := s.ProbeAdmin(ctx); err != nil {
-		return u, err
-	}
-	err = s.Call(ctx, method, upgradeRoute, nil, &u.raw, &u)
+	err = s.Call(ctx, method, "geminga/v1/upgrade", nil, &u.raw, &u)
 	if nodeclient.RefusedWith(err, http.StatusNotImplemented) {
 		return u, fmt.Errorf("that node has not been upgraded; name one that has with --url (%w)", err)
 	}

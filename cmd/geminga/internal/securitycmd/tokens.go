@@ -132,7 +132,6 @@ func chooseKey(secret, halfFlag, half string, parseHalf func([]byte) (auth.Key, 
 func withTokenArgument(cmd *cobra.Command, use func(token string) (string, error)) *cobra.Command {
 	file := cmd.Flags().StringP("token-file", "f", "", "`file` that holds the token")
 	stdin := cmd.Flags().BoolP("stdin", "i", false, "read the token from standard input")
-	cmd.Args = cobra.ArbitraryArgs
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		var token string
 		switch {

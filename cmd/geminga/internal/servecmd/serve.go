@@ -128,13 +128,13 @@ func serveNode(cmd *cobra.Command, cfg config.Config, logger *slog.Logger) error
 	} else {
 		logger.Info("the node serves", "region", cfg.Region, "node", cfg.Node, "pulsar", n.PulsarURLs(), "http", n.HTTPURLs())
 	}
-	for ready := n.Ready(); err == nil && ctx.Err() == nil; {
+	for ready := n.Ready; err == nil && ctx.Err() == nil; {
 		select {
 		case <-ready:
 			notifySystemd(daemon.SdNotifyReady, logger)
 			ready = nil
 		case <-ctx.Done():
-		case err = <-n.Failed():
+		case err = <-n.Failed:
 		}
 	}
 	notifySystemd(daemon.SdNotifyStopping, logger)

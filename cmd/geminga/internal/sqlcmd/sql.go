@@ -7,10 +7,10 @@ import (
 	"fmt"
 	"io"
 	"math"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
-	"unicode"
 
 	"github.com/spf13/cobra"
 
@@ -87,8 +87,8 @@ func runQuery(ctx context.Context, s *nodeclient.Client, text string, littleEndi
 		return err
 	}
 	defer q.Close()
-	if len(q.Tables()) > 0 {
-		if err := s.ProbeAdmin(ctx); err != nil {
+	if len(q.Tables) > 0 {
+		if err := s.Probe(ctx); err != nil {
 			return err
 		}
 	}
@@ -96,14 +96,14 @@ func runQuery(ctx context.Context, s *nodeclient.Client, text string, littleEndi
 	defer progress.End()
 	region := tables.Region{Node: s, LittleEndian: littleEndian, Progress: progress}
 	// Every table's end is fixed before any is read.
-	readers := make([]tables.Reader, len(q.Tables()))
-	for i, name := range q.Tables() {
+	readers := make([]tables.Reader, len(q.Tables))
+	for i, name := range q.Tables {
 		readers[i], err = region.Open(ctx, name)
 		if err != nil {
 			return fmt.Errorf("table %q: %w", name, err)
 		}
 	}
-	for i, name := range q.Tables() {
+	for i, name := range q.Tables {
 		if err := q.Fill(ctx, name, readers[i]); err != nil {
 			return err
 		}
@@ -165,9 +165,9 @@ func (t *tableResults) row(cells []any) error {
 }
 
 type jsonResults struct {
-	out  io.Writer
-	keys []string
-	rows int
+	out       io.Writer
+	keys      []string
+	separator string // goes before the next row
 }
 
 // begin numbers the columns that share a name, as those of a join do, since a reader would keep only one.
@@ -195,12 +195,8 @@ func (j *jsonResults) row(cells []any) error {
 		}
 		fields[i] = j.keys[i] + ":" + text
 	}
-	separator := ",\n"
-	j.rows++
-	if j.rows == 1 {
-		separator = "\n"
-	}
-	_, err := io.WriteString(j.out, separator+"{"+strings.Join(fields, ",")+"}")
+	_, err := io.WriteString(j.out, j.separator+"\n{"+strings.Join(fields, ",")+"}")
+	j.separator = ","
 	return err
 }
 
@@ -220,7 +216,7 @@ func (c csvResults) row(cells []any) error {
 	for i, cell := range cells {
 		number, _ := cell.(float64)
 		if _, isText := cell.(string); isText || math.IsInf(number, 0) {
-			fields[i] = `"` + strings.ReplaceAll(escapeFormula(escapeFormulasAfterSeparators(cli.Printable(cellText(cell), '\n', '\t'))), `"`, `""`) + `"`
+			fields[i] = `"` + strings.ReplaceAll(escapeFormulas(cli.Printable(cellText(cell), '\n', '\t')), `"`, `""`) + `"`
 		} else if cell != nil {
 			fields[i] = cellText(cell)
 		}
@@ -233,34 +229,19 @@ func (c csvResults) row(cells []any) error {
 	return err
 }
 
-const formulaStarts = "=+-@＝＋－＠"
+const (
+	formulaStart = `[=+\-@＝＋－＠]`
+	blanks       = `\t-\r\x{85}\p{Z}\p{Cf}` // what a spreadsheet may trim
+)
 
-// escapeFormula puts an apostrophe before text that a spreadsheet would take for a formula, perhaps after trimming it.
-func escapeFormula(text string) string {
-	for i, r := range text {
-		if strings.ContainsRune(formulaStarts, r) || i == 0 && (r == '\t' || r == '\n') {
-			return "'" + text
-		}
-		if !isBlank(r) {
-			break
-		}
-	}
-	return text
+var (
+	formula = regexp.MustCompile(`^([\t\n]|[` + blanks + `]*` + formulaStart + `)`)
+	// A spreadsheet that is set to another separator, as it is wherever the comma marks decimals, misses the quotes and
+	// starts a cell after each semicolon, tab or line end.
+	formulaAfterSeparator = regexp.MustCompile(`([;\t\n]["` + blanks + `]*)(` + formulaStart + `)`)
+)
+
+// escapeFormulas puts an apostrophe before whatever a spreadsheet would take for a formula.
+func escapeFormulas(text string) string {
+	return formula.ReplaceAllString(formulaAfterSeparator.ReplaceAllString(text, "$1'$2"), "'$1")
 }
-
-// escapeFormulasAfterSeparators does the same after each semicolon, tab and line end. A spreadsheet that is set to another separator,
-// as it is wherever the comma marks decimals, misses the quotes and starts a cell there.
-func escapeFormulasAfterSeparators(text string) string {
-	var out strings.Builder
-	starting := false
-	for _, r := range text {
-		if starting && strings.ContainsRune(formulaStarts, r) {
-			out.WriteByte('\'')
-		}
-		out.WriteRune(r)
-		starting = r == ';' || r == '\t' || r == '\n' || starting && (r == '"' || isBlank(r))
-	}
-	return out.String()
-}
-
-func isBlank(r rune) bool { return unicode.IsSpace(r) || unicode.Is(unicode.Cf, r) }

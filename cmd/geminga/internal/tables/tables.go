@@ -108,7 +108,7 @@ func textOrNull(text string) any {
 const rawVersion = 1 << 51
 
 func (s *scan) messages(ctx context.Context, add func(row ...any) error) error {
-	decoders, undecoded := map[int64]*decode.Decoder{rawVersion: decode.Raw()}, 0
+	decoders, undecoded := map[int64]*decode.Decoder{rawVersion: decode.New(decode.Schema{}, false)}, 0
 	err := s.each(ctx, func(m *message) (err error) {
 		decoder := decoders[rawVersion]
 		var version, partition, value, problem any

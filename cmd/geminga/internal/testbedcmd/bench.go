@@ -137,7 +137,7 @@ func (b *bench) execute(ctx context.Context, namespace names.Namespace, out io.W
 		b.workload.Topics = append(b.workload.Topics, "persistent://"+namespace.String()+"/"+local)
 		routes[i] = "admin/v2/persistent/" + namespace.Path() + "/" + local
 	}
-	if err := b.node.ProbeAdmin(ctx); err != nil {
+	if err := b.node.Probe(ctx); err != nil {
 		return err
 	}
 	if b.toURL != "" {
@@ -169,7 +169,7 @@ func (b *bench) execute(ctx context.Context, namespace names.Namespace, out io.W
 
 // checkRemoteRegion refuses a pair of addresses between which nothing would cross a link.
 func (b *bench) checkRemoteRegion(ctx context.Context, namespace names.Namespace) error {
-	if err := b.remote.ProbeAdmin(ctx); err != nil {
+	if err := b.remote.Probe(ctx); err != nil {
 		return fmt.Errorf("--to-url: %w", err)
 	}
 	// Not every role may ask.

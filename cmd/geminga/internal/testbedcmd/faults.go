@@ -200,7 +200,7 @@ func rehearse(ctx context.Context, s *nodeclient.Client, options testbed.DrillOp
 	if err != nil {
 		return cli.Usage(err)
 	}
-	if err := s.ProbeAdmin(ctx); err != nil {
+	if err := s.Probe(ctx); err != nil {
 		return err
 	}
 	address, _ := s.Address() // the probe has checked it
