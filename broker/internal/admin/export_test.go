@@ -4,13 +4,13 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/policy"
 )
 
 // allRoutes has a route for each method.
 func allRoutes() (all []route) {
-	s := &services{Options: Options{Options: ops.Options{Catalog: new(policy.Catalog)}}}
+	s := new(services)
+	s.Catalog = new(policy.Catalog)
 	for _, r := range slices.Concat(new(localHandlers).routes(), brokerRoutes(s)) {
 		for r.methods = range slices.Chunk(r.methods, 1) {
 			all = append(all, r)
