@@ -19,7 +19,6 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/admin"
 	"github.com/geminga-mq/geminga/broker/internal/admission"
-	"github.com/geminga-mq/geminga/broker/internal/audit"
 	"github.com/geminga-mq/geminga/broker/internal/binary"
 	"github.com/geminga-mq/geminga/broker/internal/deletion"
 	"github.com/geminga-mq/geminga/broker/internal/directory"
@@ -49,7 +48,6 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// Options configure a Server.
 type Options struct {
 	// The node's other parts, which must outlive the server.
 	Node    *cluster.Node
@@ -91,7 +89,6 @@ type Options struct {
 	moveSecond time.Duration
 }
 
-// Server is a running broker.
 type Server struct {
 	topics *registry.Registry
 	// These stop the parts that the registry is built on, and those that are built on it.
@@ -125,11 +122,6 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 		s.below.run()
 		return nil, err
 	}
-	s.topics, err = registry.Start(ctx, parts)
-	if err != nil {
-		s.below.run()
-		return nil, fmt.Errorf("taking up this node's bundles: %w", err)
-	}
 	parts.Schemas.Serve()
 	parts.Losses.Serve(s.topics)
 	parts.Replicator.Serve(s.topics)
@@ -144,7 +136,7 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 	return s, nil
 }
 
-// startServices starts what the registry is built on.
+// startServices starts what the registry is built on, and then the registry.
 func (s *Server) startServices(ctx context.Context, o Options) (p registry.Options, err error) {
 	region, logger := o.Node.Region(), o.Logger
 	o.Catalog.Tenants.ChargeMemoryTo(o.Shares.Metadata)
@@ -203,6 +195,11 @@ func (s *Server) startServices(ctx context.Context, o Options) (p registry.Optio
 		Unloadable: p.Losses.BlocksLoading, Logger: logger,
 	})
 	s.below.add(p.Deletions.Close)
+
+	s.topics, err = registry.Start(ctx, p)
+	if err != nil {
+		return p, fmt.Errorf("taking up this node's bundles: %w", err)
+	}
 	return p, nil
 }
 
@@ -237,8 +234,8 @@ func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *sta
 		s.above.add(func() { labelled.Unregister(c) })
 	}
 	s.http = admin.Serve(nonNilListeners(o.HTTP, o.HTTPS), admin.Options{
-		Options: ops.Options{Options: p, Ownership: s.topics.Ownership(), Topics: s.topics, Lookup: resolver},
-		Audit:   &audit.Log{Node: o.Node}, Events: p.Events, MetadataMemory: o.Shares.Metadata, TopicMetrics: topicMetrics.Metrics, Sockets: sockets, Failover: moves,
+		Options:      ops.Options{Options: p, Ownership: s.topics.Ownership(), Topics: s.topics, Lookup: resolver},
+		TopicMetrics: topicMetrics.Metrics, Sockets: sockets, Failover: moves,
 		Metrics: o.Metrics, Probes: o.Probes, Auth: o.Auth, Logger: logger, ConnLimiter: o.Limits.connLimiter("HTTP", httpFileShare, logger),
 	})
 }
@@ -308,7 +305,6 @@ var (
 	shareLimitedDesc = prometheus.NewDesc("geminga_memory_share_limited_tenants", "Tenants that hold so much of the share that they are refused or paused.", []string{"share"}, nil)
 )
 
-// shareCollector reports the shares of memory that are charged to tenants.
 func shareCollector(shares memory.Shares) prometheus.CollectorFunc {
 	return func(out chan<- prometheus.Metric) {
 		for _, share := range shares.All() {

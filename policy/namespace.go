@@ -73,6 +73,18 @@ func (ns *Namespaces) Names(tenant string) (found []names.Namespace) {
 	return found
 }
 
+// Of returns the namespaces of some tenants.
+func (ns *Namespaces) Of(tenants []string) (all []Namespace) {
+	for _, tenant := range tenants {
+		for _, name := range ns.Names(tenant) {
+			if n, exists := ns.Get(name); exists {
+				all = append(all, n)
+			}
+		}
+	}
+	return all
+}
+
 func (ns *Namespaces) Get(name names.Namespace) (Namespace, bool) {
 	if r, exists := ns.store.Find(namespacePath(name)); exists {
 		return ns.read(name, r), true

@@ -6,7 +6,6 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// MoveRequest is what an operator asks for.
 type MoveRequest struct {
 	From string `json:"from"`
 	To   string `json:"to"`
@@ -23,7 +22,6 @@ type MoveRequest struct {
 	By string `json:"-"`
 }
 
-// MoveStage says how far a move has come.
 type MoveStage string
 
 // A move in CatchingUp or HandingOver goes on when the caller asks again. The other stages are final.
@@ -82,7 +80,6 @@ type FailoverSummary struct {
 	Problems []string `json:"-"`
 }
 
-// AddProblem adds a sentence for the region's status.
 func (s *FailoverSummary) AddProblem(format string, args ...any) {
 	s.Problems = append(s.Problems, fmt.Sprintf(format, args...))
 }

@@ -91,7 +91,6 @@ func brokerID(m cluster.Member) string {
 	return address
 }
 
-// checkOwnRegion refuses a path that names another region than this one.
 func (h *brokerHandlers) checkOwnRegion(r *request) error {
 	name, given := r.pathValues["cluster"]
 	if !given || name == h.Node.Region() {
@@ -161,7 +160,6 @@ func (h *brokerHandlers) getMetricsAsJSON(*request) (any, error) {
 	return listOf(slices.Sorted(maps.Keys(groups)), func(key string) metricGroup { return groups[key] }), nil
 }
 
-// localTopicStats returns the stats of this broker's topics, by bundle.
 func (h *brokerHandlers) localTopicStats() map[cluster.Bundle]map[names.Topic]stats.Topic {
 	all, bundles := map[cluster.Bundle]map[names.Topic]stats.Topic{}, map[string][]cluster.Bundle{}
 	for bundle, owner := range h.Ownership.Owners() {

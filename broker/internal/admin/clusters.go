@@ -335,7 +335,7 @@ func (h *hintHandlers) changeResourceQuota(r *request) (any, error) {
 
 func (h *hintHandlers) listAntiAffinityGroup(r *request, region policy.Region) (any, error) {
 	members := []string{}
-	for _, n := range h.namespacesOf(h.tenantsOf(r)) {
+	for _, n := range h.Catalog.Namespaces.Of(h.tenantsOf(r)) {
 		if n.AntiAffinityGroup != nil && *n.AntiAffinityGroup == r.pathValues["group"] && n.ServedIn(region.Name) {
 			members = append(members, n.Name.String())
 		}

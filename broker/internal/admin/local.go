@@ -80,10 +80,7 @@ func (h *localHandlers) getMetrics(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	var tenants []string
-	if !r.caller.ReadsMetrics {
-		tenants = h.tenantsOf(r)
-	}
+	tenants := h.tenantsOf(r)
 	hidden := func(m *dto.Metric) bool {
 		return !r.caller.ReadsMetrics && !slices.ContainsFunc(m.Label, func(l *dto.LabelPair) bool {
 			tenant, _, _ := strings.Cut(l.GetValue(), "/")

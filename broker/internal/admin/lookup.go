@@ -43,7 +43,6 @@ func (r *request) scheme() string {
 	return cmp.Or(r.Header.Get(schemeHeader), own)
 }
 
-// redirect sends a request on to another region.
 func (r *request) redirect(to lookup.Endpoint, uri string) (http.Handler, error) {
 	address := to.HTTP
 	if r.scheme() == "https" {

@@ -19,7 +19,6 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// namespaceHandlers serve namespaces as a whole, and their bundles.
 type namespaceHandlers struct{ *services }
 
 func (h *namespaceHandlers) routes() []route {

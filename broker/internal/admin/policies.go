@@ -82,7 +82,6 @@ func (l policyLevel) get(r *request, spec policy.Spec) (any, error) {
 	return nil, err
 }
 
-// change removes a policy, or sets it to what the request gives.
 func (l policyLevel) change(r *request, spec policy.Spec) error {
 	value, err := r.policyValue(spec)
 	if err != nil {

@@ -68,7 +68,6 @@ func presentCaller(header http.Header, r *http.Request) {
 	header.Set(commonNameHeader, url.PathEscape(auth.CommonName(r.TLS)))
 }
 
-// socket passes a WebSocket on.
 func (h relay) socket() http.Handler {
 	proxy := &httputil.ReverseProxy{
 		Rewrite: func(r *httputil.ProxyRequest) {

@@ -30,7 +30,7 @@ const maxBody = 1 << 20
 type request struct {
 	*http.Request
 	ctx        context.Context
-	pathValues map[string]string // from the path
+	pathValues map[string]string
 	query      url.Values
 	body       []byte
 
@@ -202,7 +202,6 @@ func isEmptyJSON(value any) bool {
 	return value == nil
 }
 
-// parseInt reads a whole number of the path or the query.
 func parseInt(text, what string, least int64) (int64, error) {
 	n, err := strconv.ParseInt(text, 10, 64)
 	if err != nil || n < least {
@@ -211,7 +210,6 @@ func parseInt(text, what string, least int64) (int64, error) {
 	return n, nil
 }
 
-// intQueryOr reads a whole number of the query that may be absent.
 func (r *request) intQueryOr(key string, absent, least int64) (int64, error) {
 	if !r.query.Has(key) {
 		return absent, nil
@@ -241,17 +239,6 @@ func (s *services) tenantsOf(r *request) []string {
 		return nil
 	}
 	return slices.DeleteFunc(s.Catalog.Tenants.Names(), func(tenant string) bool { return !s.Catalog.Permissions.Administers(r.caller.Identity, tenant) })
-}
-
-func (s *services) namespacesOf(tenants []string) (all []policy.Namespace) {
-	for _, tenant := range tenants {
-		for _, name := range s.Catalog.Namespaces.Names(tenant) {
-			if n, exists := s.Catalog.Namespaces.Get(name); exists {
-				all = append(all, n)
-			}
-		}
-	}
-	return all
 }
 
 func (s *services) findNamespace(r *request) (policy.Namespace, error) {

@@ -147,7 +147,7 @@ func (h *router) checkMetadataSpace(r *request, matched route) error {
 		return nil
 	}
 	if tenant := r.pathValues["tenant"]; tenant != "" {
-		if err := h.MetadataMemory.CheckRoom(tenant); err != nil {
+		if err := h.Memory.Metadata.CheckRoom(tenant); err != nil {
 			return errcode.Invalid.Errorf("%v: delete namespaces, topics or schemas that it does not need", err)
 		}
 	}
@@ -158,7 +158,6 @@ func (h *router) checkMetadataSpace(r *request, matched route) error {
 	return err
 }
 
-// writeAuditRecord describes a call by its path and its body.
 func (h *router) writeAuditRecord(r *request, matched route) {
 	kind, record := audit.Catalog, audit.Record{ChangedBy: r.role(), Tenant: r.pathValues["tenant"], Method: r.Method}
 	if namespace, err := r.namespace(); err == nil {
@@ -195,7 +194,7 @@ func (h *router) writeAuditRecord(r *request, matched route) {
 		path = append(path, quota)
 	}
 	record.Policy = strings.Join(path, "/")
-	if err := h.Audit.Write(r.ctx, kind, record); err != nil {
+	if err := (audit.Log{Node: h.Node}).Write(r.ctx, kind, record); err != nil {
 		h.Logger.Warn("an admin call took effect, but could not be recorded", "role", r.role(), "method", r.Method, "path", r.URL.EscapedPath(), "error", err)
 	}
 }
@@ -239,7 +238,6 @@ func unsupportedFeature(path []string) string {
 	return ""
 }
 
-// writeResponse sends what a handler has returned.
 func (s *services) writeResponse(w http.ResponseWriter, r *http.Request, result any, err error) {
 	status := http.StatusOK
 	if err != nil {

@@ -201,7 +201,6 @@ var v1Roots = []struct {
 	{"lookup/v2/destination/non-persistent", "lookup/v2/topic/non-persistent", true},
 }
 
-// translateV1Path returns the v2 form of a request's path.
 func (h *router) translateV1Path(r *request, path []string) []string {
 	for _, root := range v1Roots {
 		rest, under := cutPathPrefix(path, root.older)

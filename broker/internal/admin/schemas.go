@@ -27,7 +27,6 @@ func (h *schemaHandlers) routes() []route {
 	}
 }
 
-// withSchema returns the handler for a request whose body is a schema.
 func (h *schemaHandlers) withSchema(handle func(*request, ops.Topic, schema.Schema) (any, error)) handler {
 	return with(h.findTopic, func(r *request, t ops.Topic) (any, error) {
 		var body struct {

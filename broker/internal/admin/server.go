@@ -16,15 +16,12 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/admission"
-	"github.com/geminga-mq/geminga/broker/internal/audit"
-	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/failover"
 	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/broker/internal/status"
 	"github.com/geminga-mq/geminga/broker/internal/websocket"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/logs"
-	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/probes"
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
@@ -42,12 +39,9 @@ const (
 // fills in RPC.
 type Options struct {
 	ops.Options
-	Audit          *audit.Log
-	Events         *events.Service
-	Failover       *failover.Service
-	Sockets        *websocket.Gateway
-	MetadataMemory *memory.Share
-	TopicMetrics   func() iter.Seq[*dto.MetricFamily]
+	Failover     *failover.Service
+	Sockets      *websocket.Gateway
+	TopicMetrics func() iter.Seq[*dto.MetricFamily]
 
 	Metrics     prometheus.Gatherer    // may be nil
 	Probes      *probes.Probes         // may be nil
@@ -196,7 +190,6 @@ func (h *router) serveWithinLimit(w http.ResponseWriter, r *http.Request) {
 // connectionAgeHeader has the age of the client's connection to a node that only relays.
 const connectionAgeHeader = "X-Geminga-Connection-Age"
 
-// connectionAge is how long ago the client dialled.
 func (r *request) connectionAge() time.Duration {
 	if fromNode(r.Context()) {
 		age, _ := time.ParseDuration(r.Header.Get(connectionAgeHeader)) // a node of version 1 does not say

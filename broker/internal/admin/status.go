@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/adminapi"
+	"github.com/geminga-mq/geminga/broker/internal/audit"
 	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/broker/internal/status"
 	"github.com/geminga-mq/geminga/cluster"
@@ -94,9 +95,9 @@ func (h *statusHandlers) listConflicts(r *request) (any, error) {
 
 func (h *statusHandlers) listAuditRecords(r *request) (any, error) {
 	if r.caller.Superuser {
-		return h.Audit.All(r.ctx)
+		return audit.Log{Node: h.Node}.All(r.ctx)
 	}
-	records, err := h.Audit.OfTenants(r.ctx, h.tenantsOf(r))
+	records, err := audit.Log{Node: h.Node}.OfTenants(r.ctx, h.tenantsOf(r))
 	return nonNilSlice(records), err
 }
 

@@ -83,7 +83,6 @@ func pathNumber(key, what string, least int64) func(*request) (int64, error) {
 	return func(r *request) (int64, error) { return parseInt(r.pathValues[key], what, least) }
 }
 
-// target reads the message id in the body.
 func (r *request) target() (topic.Target, error) {
 	to := topic.Target{Position: storage.Position{Ledger: math.MinInt64, Entry: math.MinInt64}, BatchIndex: -1}
 	known := positionObject(&to.Position)

@@ -84,7 +84,6 @@ var topicOrders = map[string]func(*load) float64{
 	"storageSize":        func(l *load) float64 { return float64(l.StorageSize) },
 }
 
-// topicSearch is a request's query.
 type topicSearch struct {
 	words             []string // in lower case
 	tenant, namespace string
@@ -147,7 +146,6 @@ func (s *topicSearch) match(name names.Topic, state stats.Topic) (matches []stri
 	return matches[:min(len(matches), maxMatches)], true
 }
 
-// searchResults are what a search has found so far.
 type searchResults struct {
 	Topics     []topicLoad
 	Namespaces map[string]load // of all that were found, though Topics is cut short
@@ -162,7 +160,6 @@ func (f *searchResults) addIfMatches(s *topicSearch, name names.Topic, node stri
 	}
 }
 
-// sortAndTruncate sorts the topics, and drops those beyond the page.
 func (f *searchResults) sortAndTruncate(s *topicSearch) {
 	if s.limit > 0 {
 		slices.SortFunc(f.Topics, func(a, b topicLoad) int {
@@ -211,7 +208,7 @@ func (h *searchHandlers) searchRegion(r *request, s *topicSearch) (all searchRes
 // unusedPartitions exist in the catalog alone: a partition gets its log when it is first used.
 func (h *searchHandlers) unusedPartitions(r *request, s *topicSearch) ([]names.Topic, error) {
 	var partitions []names.Topic
-	for _, n := range h.namespacesOf(h.Catalog.Tenants.Names()) {
+	for _, n := range h.Catalog.Namespaces.Of(h.Catalog.Tenants.Names()) {
 		if !s.covers(n.Name) || !n.ServedIn(h.Node.Region()) {
 			continue
 		}
@@ -262,7 +259,7 @@ func (h *searchHandlers) listNamespaceLoads(r *request) (any, error) {
 		return found, nil
 	}
 	rows := []namespaceLoad{}
-	for _, n := range h.namespacesOf(h.Catalog.Tenants.Names()) {
+	for _, n := range h.Catalog.Namespaces.Of(h.Catalog.Tenants.Names()) {
 		l, used := found.Namespaces[n.Name.String()]
 		if !used && !h.Catalog.Permissions.MayList(r.caller.Identity, n.Name) {
 			continue

@@ -225,7 +225,6 @@ func ofPartitions[T any](r *request, t ops.Topic, describe func(*request, names.
 	return all, byName, err
 }
 
-// filteredStats leaves out what the query excludes.
 func (h *statsHandlers) filteredStats(r *request, name names.Topic) (stats.Topic, error) {
 	found, err := h.ops.Reader.Stats(r.ctx, r.caller, name)
 	if r.boolQuery("excludePublishers") {

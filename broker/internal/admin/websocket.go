@@ -7,7 +7,6 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/websocket"
 )
 
-// socketHandlers serve the WebSocket API.
 type socketHandlers struct{ *services }
 
 func (h *socketHandlers) routes() []route {

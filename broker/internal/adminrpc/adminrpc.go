@@ -169,7 +169,6 @@ type Response struct {
 	Body   []byte
 }
 
-// Refusal returns the error that a response stands for.
 func (r Response) Refusal(from cluster.Member) error {
 	var refusal struct{ Reason string }
 	_ = json.Unmarshal(r.Body, &refusal) // the status is enough

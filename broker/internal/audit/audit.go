@@ -46,7 +46,6 @@ const (
 
 var kinds = []Kind{Catalog, Topics, Subscriptions}
 
-// Record describes one call.
 type Record struct {
 	Time      time.Time `json:"time"`
 	ChangedBy string    `json:"changedBy"`
@@ -63,7 +62,6 @@ func (r Record) deletesTenant() bool {
 	return r.Method == http.MethodDelete && r.Namespace == "" && r.Policy == ""
 }
 
-// Log is a region's audit records.
 type Log struct{ Node *cluster.Node }
 
 // Write records a call that has succeeded, even if ctx has ended. It fills in the time and the region.

@@ -31,7 +31,6 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// Options are the parts of a node that a Recorder works on.
 type Options struct {
 	Region    string
 	Catalog   *policy.Catalog
@@ -210,7 +209,6 @@ func (r *Recorder) DeleteUnloaded(ctx context.Context, name names.Topic, owner c
 	return err
 }
 
-// ErrEventsStay refuses to delete the topic of a namespace's events.
 func ErrEventsStay(name names.Topic) error {
 	return errcode.NotAllowed.Errorf("%s holds the topic policies of its namespace, and is deleted only with that", name)
 }

@@ -57,7 +57,6 @@ func (d *Directory) CheckServed(ctx context.Context, name names.Topic) error {
 	})
 }
 
-// CheckNamespace refuses a namespace that does not exist.
 func (d *Directory) CheckNamespace(ctx context.Context, name names.Namespace) error {
 	return d.CheckWithRefresh(ctx, func() error {
 		_, err := d.namespace(name)
@@ -126,7 +125,6 @@ func (d *Directory) IsPartition(name names.Topic) bool {
 	return index >= 0 && index < d.catalog.Partitions.Count(parent)
 }
 
-// Exists reports whether a topic or a partition exists in this region.
 func (d *Directory) Exists(ctx context.Context, name names.Topic) (bool, error) {
 	if d.IsPartition(name) {
 		return true, nil

@@ -17,9 +17,8 @@ type policyCache struct {
 
 	// applying is held from when an update is stored until the topics have applied it. So a caller that finds no newer
 	// update knows that the topics are up to date.
-	applying sync.Mutex
-	revision atomic.Pointer[stateRevision]
-	// incomplete says that the policy log lacks events.
+	applying   sync.Mutex
+	revision   atomic.Pointer[stateRevision]
 	incomplete atomic.Bool
 
 	mu       sync.Mutex

@@ -2,10 +2,9 @@ package events
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
-	"maps"
 	"slices"
+	"strconv"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/batch"
@@ -103,12 +102,12 @@ func eventFor(r writeRequest, sets topicSets, generations policy.Generations, no
 	}
 	e.Policies = policiesEvent{
 		Domain: r.Topic.Domain(), Tenant: r.Topic.Namespace.Tenant, Namespace: r.Topic.Namespace.Name, Topic: r.Topic.Local,
-		Policies: policy.Values{"isGlobal": json.RawMessage("true")},
+		Policies: after,
 	}
+	after["isGlobal"] = strconv.AppendBool(nil, r.Global)
 	if !r.Global {
-		e.ReplicateTo, e.Policies.Policies["isGlobal"] = []string{now.Region}, json.RawMessage("false")
+		e.ReplicateTo = []string{now.Region}
 	}
-	maps.Copy(e.Policies.Policies, after)
 	return e, true
 }
 

@@ -19,7 +19,6 @@ func TopicOf(namespace names.Namespace) names.Topic {
 	return names.Topic{Persistent: true, Namespace: namespace, Local: topicName}
 }
 
-// IsTopic reports whether a topic is the one that holds its namespace's events.
 func IsTopic(name names.Topic) bool { return name == TopicOf(name.Namespace) }
 
 // policySet is the local or the global policies of one generation of a topic. Its maps are never changed in place.

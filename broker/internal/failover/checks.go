@@ -13,7 +13,6 @@ import (
 
 func failed(c adminapi.Check) bool { return c.Result == adminapi.Failed }
 
-// findings are what one check has found wrong.
 type findings struct{ failures, warnings []string }
 
 func (f *findings) fail(format string, args ...any) {

@@ -116,7 +116,6 @@ type driver struct {
 	waitingSince, failingSince time.Time // since when the clients have waited, and a region has not answered; zero if not
 }
 
-// regionError is a region's failure to answer.
 type regionError struct {
 	region string
 	cause  error

@@ -21,7 +21,6 @@ import (
 // stepTimeout is below the 30 seconds that callers wait by default.
 const stepTimeout = 25 * time.Second
 
-// Options are the parts of a node that a Service works on.
 type Options struct {
 	registry.Options
 	Topics *registry.Registry

@@ -32,7 +32,6 @@ const (
 
 var errOvertaken = errors.New("another node has taken the move further")
 
-// moveStep takes one step of a move.
 type moveStep struct {
 	*Options
 	policy.Move
@@ -55,14 +54,6 @@ func (m *moveStep) state() policy.Failover { return m.Catalog.Failovers.Get(m.na
 
 func (m *moveStep) cause() policy.MoveCause {
 	return policy.MoveCause{By: m.request.By, SkipChecks: m.request.SkipChecks}
-}
-
-// advance takes the next step of a planned move.
-func (m *moveStep) advance(ctx context.Context, state policy.Failover) error {
-	if state.Handover != nil && !m.request.DryRun {
-		return m.handOver(ctx)
-	}
-	return m.begin(ctx)
 }
 
 // outcome turns a timeout, as with very many topics, into progress, so that the caller asks again. The step's work is
@@ -151,8 +142,12 @@ func (m *moveStep) pollSource(ctx context.Context, q regionQuery, limit, interva
 	}
 }
 
-// begin runs the checks and prepares the target. If the target has nearly caught up, it goes on to the hand-over.
-func (m *moveStep) begin(ctx context.Context) error {
+// advance takes the next step of a planned move. Unless the hand-over has begun, it runs the checks and prepares the
+// target. If that has nearly caught up, it goes on to the hand-over.
+func (m *moveStep) advance(ctx context.Context, state policy.Failover) error {
+	if state.Handover != nil && !m.request.DryRun {
+		return m.handOver(ctx)
+	}
 	reported, err := m.gatherState(ctx)
 	// Another node has taken the move further meanwhile, so what the regions said no longer counts.
 	if m.resumed && (m.handingOver() || !m.unfinished()) {

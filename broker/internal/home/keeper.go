@@ -28,7 +28,6 @@ const (
 	readPause = 10 * time.Millisecond
 )
 
-// Options are the parts of a node that a Keeper works on.
 type Options struct {
 	Node    *cluster.Node
 	Catalog *policy.Catalog
@@ -36,7 +35,6 @@ type Options struct {
 	Logger  *slog.Logger
 }
 
-// Keeper keeps this broker's leases.
 type Keeper struct {
 	Options
 	tasks   *tasks.Group
@@ -63,7 +61,7 @@ func Start(o Options) *Keeper {
 		Options: o, tasks: tasks.NewGroup(), inbox: make(chan inboundMessage, inboxMessages),
 		catalogChanged: token(), viewRead: token(), leasesChanged: token(), decided: token(),
 		machine: lease.New(lease.Address(o.Links.Self()), rand.Uint64(), clock()), idle: true,
-		startup: startupCheck{catalog: o.Catalog, links: o.Links, started: time.Now(), asked: make(chan struct{})},
+		startup: startupCheck{Options: o, started: time.Now(), asked: make(chan struct{})},
 		leases:  leaseTable{latest: map[string]*Lease{}, changed: map[string]bool{}},
 	}
 	k.tasks.OnStop(
@@ -71,7 +69,7 @@ func Start(o Options) *Keeper {
 		o.Links.Handle(geo.LeaseService, k.accept),
 		geo.HandleRPC(o.Links, policiesSubject, k.startup.answer),
 	)
-	k.tasks.Go(func(ctx context.Context) { k.startup.ask(ctx, o.Node) })
+	k.tasks.Go(k.startup.ask)
 	k.tasks.Go(k.run)
 	k.tasks.Go(k.readCatalog)
 	k.tasks.OnSignal(k.decided, k.writeDecisions)
@@ -226,7 +224,6 @@ func (k *Keeper) Lease(name names.Namespace) *Lease {
 	return k.leases.latest[name.String()]
 }
 
-// Status is how a namespace with the policy autoFailover stands, as this broker finds it.
 type Status struct {
 	lease.Status
 	// Serving says that this broker holds the lease.

@@ -6,12 +6,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/version"
-	"github.com/geminga-mq/geminga/policy"
 )
 
 // A region that was rebuilt, or put back from a copy, may have a namespace from its configuration or from the copy, and
@@ -29,25 +27,24 @@ const (
 
 // startupCheck is what other regions have told a broker that has just started.
 type startupCheck struct {
-	catalog  *policy.Catalog
-	links    *geo.Links
+	Options
 	started  time.Time
 	asked    chan struct{} // closed once enough have answered, or the time is up
 	expected sync.Map      // the namespaces that have the policy there, and have yet to get it here
 }
 
 func (c *startupCheck) answer(context.Context, struct{}) (all []string, err error) {
-	for name := range c.catalog.Terms.All() {
+	for name := range c.Catalog.Terms.All() {
 		all = append(all, name.String())
 	}
 	return all, nil
 }
 
 // ask returns once this region and those that have answered are a majority.
-func (c *startupCheck) ask(ctx context.Context, node *cluster.Node) {
+func (c *startupCheck) ask(ctx context.Context) {
 	defer close(c.asked)
-	others := slices.DeleteFunc(c.catalog.Regions.Voters(), func(region string) bool { return region == node.Region() })
-	if len(others) < 2 || node.RegionVersion() < version.V2 {
+	others := slices.DeleteFunc(c.Catalog.Regions.Voters(), func(region string) bool { return region == c.Node.Region() })
+	if len(others) < 2 || c.Node.RegionVersion() < version.V2 {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, startupAskTimeout)
@@ -67,12 +64,12 @@ func (c *startupCheck) ask(ctx context.Context, node *cluster.Node) {
 }
 
 func (c *startupCheck) askRegion(ctx context.Context, region string) {
-	for c.links.Version(region) != version.V1 {
-		expected, err := geo.Call[[]string](ctx, c.links, geo.Address{Region: region}, policiesSubject, struct{}{})
+	for c.Links.Version(region) != version.V1 {
+		expected, err := geo.Call[[]string](ctx, c.Links, geo.Address{Region: region}, policiesSubject, struct{}{})
 		for _, name := range expected {
 			c.expected.Store(name, true)
 		}
-		for name := range c.catalog.Terms.All() {
+		for name := range c.Catalog.Terms.All() {
 			c.expected.Delete(name.String())
 		}
 		if err == nil || !tasks.Sleep(ctx, pollPause) {

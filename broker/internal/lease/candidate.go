@@ -44,7 +44,6 @@ func (m *Machine) brokersToAsk(now Time, name string) []string {
 	}
 }
 
-// countVotes takes a reply, and the votes in it.
 func (m *Machine) countVotes(now Time, from Address, reply *Reply) {
 	asked := m.rounds[reply.Sent]
 	if reply.Boot != m.boot || asked == nil {

@@ -118,7 +118,6 @@ type Message struct {
 	Reply   *Reply   `json:"reply,omitempty"`
 }
 
-// Envelope is a message that is to be sent.
 type Envelope struct {
 	To Address
 	Message

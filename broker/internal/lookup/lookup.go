@@ -40,7 +40,6 @@ func Start(topics *registry.Registry) (_ *Resolver, stop func()) {
 	return r, handlers.Stop
 }
 
-// Request is a client's lookup.
 type Request struct {
 	Topic names.Topic
 	// Redirected says that another region has sent the client here.

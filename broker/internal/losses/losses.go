@@ -37,7 +37,6 @@ const (
 	maxConcurrentRestores = 4
 )
 
-// Options are the parts of a node that a Service works on.
 type Options struct {
 	Region  string
 	Storage *storage.Service
@@ -106,7 +105,6 @@ func (s *Service) Serve(topics Topics) {
 		s.Schemas.AnswerLosses())
 }
 
-// Close stops the rounds and the answers.
 func (s *Service) Close() { s.tasks.Stop() }
 
 func (s *Service) observe(log string, record storage.LossRecord) {

@@ -207,7 +207,6 @@ const (
 	deleteCheckTimeout = 15 * time.Second // outlasts a takeover there
 )
 
-// deleteCheck describes a delete that a region is about to make.
 type deleteCheck struct {
 	Namespace     names.Namespace `json:"namespace"`
 	Topic         string          `json:"topic,omitempty"` // within the namespace; if empty, the whole namespace is to be deleted

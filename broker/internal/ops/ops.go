@@ -28,7 +28,6 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// Options are the parts of a broker that operations work on.
 type Options struct {
 	registry.Options
 	Ownership *cluster.Ownership
@@ -37,7 +36,6 @@ type Options struct {
 	RPC       *adminrpc.Client
 }
 
-// Operations are grouped by what they act on.
 type Operations struct {
 	Reader        *Reader
 	Topics        *Topics

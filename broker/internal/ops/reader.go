@@ -40,12 +40,10 @@ func (r *Reader) Require(ctx context.Context, name names.Topic) error {
 	return errcode.NotFound.Errorf("topic %s does not exist", name)
 }
 
-// Stats describes one log's producers, subscriptions and replication.
 func (r *Reader) Stats(ctx context.Context, caller adminrpc.Caller, name names.Topic) (stats.Topic, error) {
 	return withTopic(ctx, r.Options, caller, name, call(StatsRoute), func(t *topic.Topic) (stats.Topic, error) { return stats.Of(t), nil })
 }
 
-// checkStats puts the stats of each of a topic's logs to a test.
 func (r *Reader) checkStats(ctx context.Context, caller adminrpc.Caller, t Topic, test func(names.Topic, stats.Topic) error) error {
 	return tasks.All(t.Logs(), func(name names.Topic) error {
 		found, err := r.Stats(ctx, caller, name)
@@ -56,7 +54,6 @@ func (r *Reader) checkStats(ctx context.Context, caller adminrpc.Caller, t Topic
 	})
 }
 
-// InternalStats describes one log's ledgers and cursors.
 func (r *Reader) InternalStats(ctx context.Context, caller adminrpc.Caller, name names.Topic) (stats.Internal, error) {
 	return withTopic(ctx, r.Options, caller, name, call(InternalStatsRoute), func(t *topic.Topic) (stats.Internal, error) {
 		internal := stats.InternalOf(t.Log())

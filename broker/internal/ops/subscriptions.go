@@ -101,7 +101,6 @@ func (o *Subscriptions) ExpireOlder(ctx context.Context, caller adminrpc.Caller,
 	})
 }
 
-// ExpireOlderInAll is ExpireOlder for every subscription of a topic.
 func (o *Subscriptions) ExpireOlderInAll(ctx context.Context, caller adminrpc.Caller, t Topic, seconds int64) error {
 	return tasks.All(t.Logs(), func(name names.Topic) error {
 		return o.onAll(ctx, caller, Topic{Name: name}, func(s Subscription) error { return o.ExpireOlder(ctx, caller, s, seconds) })

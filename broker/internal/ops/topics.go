@@ -138,12 +138,10 @@ func (o *Topics) DropCompacted(ctx context.Context, caller adminrpc.Caller, t To
 	return o.changeEach(ctx, caller, t, DropCompactedRoute, func(t *topic.Topic) error { return t.Compaction().Drop() })
 }
 
-// changeEach makes one change to each of a topic's logs.
 func (o *Topics) changeEach(ctx context.Context, caller adminrpc.Caller, t Topic, route string, work func(*topic.Topic) error) error {
 	return tasks.All(t.Logs(), func(name names.Topic) error { return changeAtOwner(ctx, o.Options, caller, name, call(route), work) })
 }
 
-// LostEntries lists the entries of a topic that have no sound copy.
 func (r *Reader) LostEntries(ctx context.Context, caller adminrpc.Caller, t Topic) (adminapi.LossReport, error) {
 	reports, err := r.lostEntriesByLog(ctx, caller, t)
 	return mergeReports(reports), err

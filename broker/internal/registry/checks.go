@@ -74,14 +74,11 @@ func (r *Registry) ownProblems() []string {
 func (r *Registry) Refusals() (problems []string) {
 	const format = "%s %s refuses producers: policy remoteAcks is %d, and it has %s; lower the policy, or replicate it to more regions"
 	named := map[names.Namespace]bool{}
-	for _, tenant := range r.Catalog.Tenants.Names() {
-		for _, name := range r.Catalog.Namespaces.Names(tenant) {
-			n, _ := r.Catalog.Namespaces.Get(name)
-			needed, peers := r.Catalog.Defaults.Inherited(name).RemoteAcks, len(r.Catalog.Namespaces.PeersOf(name, nil, r.Node.Region()))
-			if needed != nil && *needed > peers && n.ServedIn(r.Node.Region()) {
-				named[name] = true
-				problems = append(problems, fmt.Sprintf(format, "namespace", name, *needed, words.Plural(peers, "peer", "peers")))
-			}
+	for _, n := range r.Catalog.Namespaces.Of(r.Catalog.Tenants.Names()) {
+		needed, peers := r.Catalog.Defaults.Inherited(n.Name).RemoteAcks, len(r.Catalog.Namespaces.PeersOf(n.Name, nil, r.Node.Region()))
+		if needed != nil && *needed > peers && n.ServedIn(r.Node.Region()) {
+			named[n.Name] = true
+			problems = append(problems, fmt.Sprintf(format, "namespace", n.Name, *needed, words.Plural(peers, "peer", "peers")))
 		}
 	}
 	for _, handle := range r.openHandles(everyNamespace) {

@@ -29,7 +29,6 @@ type Ledger struct {
 	Offloaded bool  `json:"offloaded"`
 }
 
-// Cursor describes where a subscription stands.
 type Cursor struct {
 	MarkDeletePosition string `json:"markDeletePosition"`
 	// MessagesConsumedCounter is short of EntriesAddedCounter by the backlog.
@@ -45,7 +44,6 @@ const (
 	maxWalkedEntries = 100_000
 )
 
-// InternalOf describes a topic's log.
 func InternalOf(log *storage.Log) Internal {
 	held := log.Stats()
 	_, end := log.Bounds()

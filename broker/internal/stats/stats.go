@@ -47,7 +47,6 @@ type Topic struct {
 	BlockedOnMemory string `json:"blockedOnMemory,omitempty"`
 }
 
-// Client says who is behind a producer or a consumer.
 type Client struct {
 	Address        string            `json:"address"`
 	ClientVersion  string            `json:"clientVersion"`

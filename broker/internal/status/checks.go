@@ -112,11 +112,10 @@ func ageExceeds(millis *int64, limit time.Duration) bool {
 	return millis != nil && time.Duration(*millis)*time.Millisecond > limit
 }
 
-// checkMoves lists where the clients of moved namespaces are, and reports those that no region serves.
-func (s *Report) checkMoves(summaries []adminapi.FailoverSummary) {
-	s.Failovers = append([]adminapi.FailoverSummary{}, summaries...)
+// checkMoves reports the moved namespaces whose clients no region serves.
+func (s *Report) checkMoves() {
 	var problems []string
-	for _, summary := range summaries {
+	for _, summary := range s.Failovers {
 		problems = append(problems, summary.Problems...)
 	}
 	s.addProblems(problems, "problems with the failover of namespaces: %d more")
@@ -131,7 +130,6 @@ func (r *Reporter) brokerProblems(ctx context.Context) []string {
 	return r.Topics.Problems(ctx)
 }
 
-// lossProblems describes the region's lost entries, for its status.
 func (r *Reporter) lossProblems(ctx context.Context) (problems []string) {
 	lost, notices, err := r.Losses.Survey(ctx)
 	for _, l := range lost {
@@ -180,24 +178,22 @@ func describeLoss(l adminapi.LostLedger) string {
 func lackingNodes(o registry.Options) (problems []string, byRole map[string]float64) {
 	byRole = map[string]float64{"broker": 0, "bookie": 0}
 	brokers, regionWritable := o.Node.LiveBrokerNames(), o.Storage.Writable() == nil
-	for _, tenant := range o.Catalog.Tenants.Names() {
-		for _, name := range o.Catalog.Namespaces.Names(tenant) {
-			if namespace, exists := o.Catalog.Namespaces.Get(name); !exists || !namespace.ServedIn(o.Node.Region()) {
-				continue
-			}
-			isolation := o.Catalog.Isolation.Of(name)
-			if !slices.ContainsFunc(brokers, func(node string) bool { return isolation.MayOwn(node, brokers) }) {
-				problems = append(problems, fmt.Sprintf("the isolation policies allow namespace %s no broker that is up", name))
-				byRole["broker"]++
-			}
-			placement := rules.Placement(o.Catalog.Defaults.Inherited(name), isolation)
-			if !regionWritable || placement.Bookies == nil && placement.AckQuorum == 0 {
-				continue
-			}
-			if err := o.Storage.WritableUnder(placement); err != nil {
-				problems = append(problems, fmt.Sprintf("messages of namespace %s cannot be stored: %v", name, err))
-				byRole["bookie"]++
-			}
+	for _, n := range o.Catalog.Namespaces.Of(o.Catalog.Tenants.Names()) {
+		if !n.ServedIn(o.Node.Region()) {
+			continue
+		}
+		isolation := o.Catalog.Isolation.Of(n.Name)
+		if !slices.ContainsFunc(brokers, func(node string) bool { return isolation.MayOwn(node, brokers) }) {
+			problems = append(problems, fmt.Sprintf("the isolation policies allow namespace %s no broker that is up", n.Name))
+			byRole["broker"]++
+		}
+		placement := rules.Placement(o.Catalog.Defaults.Inherited(n.Name), isolation)
+		if !regionWritable || placement.Bookies == nil && placement.AckQuorum == 0 {
+			continue
+		}
+		if err := o.Storage.WritableUnder(placement); err != nil {
+			problems = append(problems, fmt.Sprintf("messages of namespace %s cannot be stored: %v", n.Name, err))
+			byRole["bookie"]++
 		}
 	}
 	return problems, byRole

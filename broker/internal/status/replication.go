@@ -58,14 +58,13 @@ func (r *Reporter) Regions(ctx context.Context, caller adminrpc.Caller) []admina
 	}
 	for i := range statuses {
 		s := &statuses[i]
-		if complete {
-			sums.add(s.Name, adminapi.ReplicationTotals{Lag: adminapi.NoLag()})
-		} else {
-			// The topics that were not counted may have any backlog, so the sums are unknown.
-			sums.add(s.Name, adminapi.ReplicationTotals{Lag: adminapi.Lag{}})
-			if exposure := sums[s.Name].Exposure; exposure != nil {
-				exposure.OnlyHere = adminapi.Unsent{}
-			}
+		nothing := adminapi.NoLag()
+		if !complete { // the topics that were not counted may have any backlog, so the sums are unknown
+			nothing = adminapi.Lag{}
+		}
+		sums.add(s.Name, adminapi.ReplicationTotals{Lag: nothing})
+		if exposure := sums[s.Name].Exposure; exposure != nil && !complete {
+			exposure.OnlyHere = adminapi.Unsent{}
 		}
 		region, _ := r.Catalog.Regions.Get(s.Name)
 		s.Pulsar = cmp.Or(region.PulsarTLS, region.Pulsar)
@@ -109,7 +108,6 @@ func QueryBrokers[T any](ctx context.Context, r *Reporter, caller adminrpc.Calle
 	return parts, err == nil
 }
 
-// LocalTotals sums the topics of this broker.
 func (r *Reporter) LocalTotals() Totals {
 	all := Totals{}
 	all.add(r.Node.Region(), adminapi.ReplicationTotals{Lag: adminapi.NoLag(), Exposure: &adminapi.Exposure{OnlyHere: adminapi.NothingUnsent()}})

@@ -52,7 +52,6 @@ type Report struct {
 	copies storage.Shortfall
 }
 
-// Status collects the figures, and puts them to every check.
 func (r *Reporter) Status(ctx context.Context, caller adminrpc.Caller, maxLag time.Duration) adminapi.Status {
 	s := Report{Status: adminapi.Status{Region: r.Node.Region(), Problems: []string{}}}
 	var collecting sync.WaitGroup
@@ -91,7 +90,8 @@ func (r *Reporter) Status(ctx context.Context, caller adminrpc.Caller, maxLag ti
 	lacking, _ := lackingNodes(r.Topics.Options)
 	s.addProblems(lacking, "namespaces that lack a broker or bookies: %d more")
 	s.addProblems(unusableIssuers(r.Catalog), "tenants whose tokens are refused: %d more")
-	s.checkMoves(r.Failover.Summaries())
+	s.Failovers = append([]adminapi.FailoverSummary{}, r.Failover.Summaries()...)
+	s.checkMoves()
 	members := r.Node.MetadataMembers()
 	for _, name := range members.Awaited {
 		s.addProblem("node %s is to keep the region's metadata and has not joined, so only %s can be relied on for that; start every new node",

@@ -15,7 +15,6 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/audit"
 	"github.com/geminga-mq/geminga/broker/internal/registry"
-	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
@@ -37,8 +36,7 @@ const (
 // collector archives a region's tombstones if its node is the first broker by name, and answers other regions' in any
 // case. Two that work at once only repeat each other.
 type collector struct {
-	registry.Options
-	ownership *cluster.Ownership
+	*registry.Registry
 	// changed says that the catalog has changed or a link has come up since the last round.
 	changed atomic.Bool
 
@@ -52,7 +50,7 @@ type collector struct {
 
 // Start runs a collector until stop is called.
 func Start(topics *registry.Registry) (stop func()) {
-	c := &collector{Options: topics.Options, ownership: topics.Ownership(), pauses: tasks.Backoff{Min: interval, Max: maxInterval}}
+	c := &collector{Registry: topics, pauses: tasks.Backoff{Min: interval, Max: maxInterval}}
 	c.changed.Store(true)
 	running := tasks.NewGroup()
 	running.OnStop(
@@ -165,12 +163,9 @@ func (c *collector) noteEndedLogs(ctx context.Context, prefix string, inUse map[
 // removeLeftovers removes what a region has outside its catalog of the tenants and namespaces that have been deleted,
 // wherever that was done. This needs no word from other regions. It reports whether any are left for later.
 func (c *collector) removeLeftovers(ctx context.Context) (left bool, err error) {
-	var present []string
-	for _, tenant := range c.Catalog.Tenants.Names() {
-		present = append(present, tenant)
-		for _, namespace := range c.Catalog.Namespaces.Names(tenant) {
-			present = append(present, namespace.String())
-		}
+	present := c.Catalog.Tenants.Names()
+	for _, n := range c.Catalog.Namespaces.Of(present) {
+		present = append(present, n.Name.String())
 	}
 	slices.Sort(present)
 	gone := func(name string) bool {
@@ -195,7 +190,7 @@ func (c *collector) removeLeftovers(ctx context.Context) (left bool, err error) 
 // forgetBundles deletes the bundles of deleted namespaces. It spares one that still has logs, since only a bundle's
 // owner can delete or serve those.
 func (c *collector) forgetBundles(ctx context.Context) (left bool, err error) {
-	namespaces, err := c.ownership.Namespaces(ctx)
+	namespaces, err := c.Ownership().Namespaces(ctx)
 	if err := cmp.Or(err, c.Catalog.Refresh(ctx)); err != nil {
 		return true, err
 	}
@@ -206,7 +201,7 @@ func (c *collector) forgetBundles(ctx context.Context) (left bool, err error) {
 		}
 		logs, err := c.Storage.Logs(ctx, text+"/")
 		if err == nil && len(logs) == 0 {
-			err = c.ownership.DeleteBundles(ctx, text)
+			err = c.Ownership().DeleteBundles(ctx, text)
 		}
 		left = left || len(logs) > 0
 		if err != nil {

@@ -110,7 +110,6 @@ func timeOrID(flags string) func(*adminRequest) error {
 	}
 }
 
-// peekedMessage is a message as the verbs that read one print it.
 type peekedMessage struct {
 	ID          string            `json:"messageId"`
 	PublishTime string            `json:"publishTime"`

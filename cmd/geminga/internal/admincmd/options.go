@@ -133,7 +133,6 @@ func setKey(object map[string]any, key string, value any) bool {
 	return setKey(object[outer].(map[string]any), inner, value)
 }
 
-// rawFlagValues collects a flag's values as they were typed.
 type rawFlagValues struct {
 	kind  valueKind
 	texts []string

@@ -327,7 +327,6 @@ func schemaVerbs() []adminVerb {
 	}
 }
 
-// withoutDomain takes "persistent" out of a schema's path.
 func withoutDomain(r *adminRequest) error {
 	_, topic, _ := strings.Cut(strings.TrimPrefix(r.path, schemasRoot), "/")
 	r.path = schemasRoot + topic

@@ -68,7 +68,6 @@ func NoArguments(cmd *cobra.Command, args []string) error {
 	return nil
 }
 
-// TopicArgument returns the topic that is a command's only argument.
 func TopicArgument(cmd *cobra.Command, args []string) (names.Topic, error) {
 	if len(args) != 1 {
 		return names.Topic{}, Usagef("%s takes one topic; see `%s --help`", cmd.Name(), cmd.CommandPath())
@@ -94,7 +93,6 @@ func ParseRegions(flag, list string) ([]string, error) {
 	return regions, nil
 }
 
-// CountNonEmpty says how many of some flags were given.
 func CountNonEmpty(texts ...string) int {
 	return len(slices.DeleteFunc(texts, func(text string) bool { return text == "" }))
 }

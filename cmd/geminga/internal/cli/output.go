@@ -111,7 +111,6 @@ const (
 	redrawInterval, logInterval = 200 * time.Millisecond, 5 * time.Second
 )
 
-// Progress tells how long work is going.
 type Progress struct {
 	out      io.Writer
 	terminal bool

@@ -36,7 +36,6 @@ type Schema struct {
 // reader returns nil, a bool, an int64, a float64, a string, a []byte or a json.RawMessage.
 type reader func(payload []byte) (any, error)
 
-// Decoder reads the messages of one schema.
 type Decoder struct {
 	value reader
 	key   reader // of a KeyValue that keeps its key in the message's

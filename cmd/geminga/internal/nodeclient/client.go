@@ -304,7 +304,6 @@ func (c *credentials) load() (err error) {
 	return nil
 }
 
-// Send makes a request with the credentials.
 func (c *credentials) Send(request *http.Request) (*http.Response, error) {
 	if err := c.load(); err != nil {
 		return nil, &url.Error{Op: request.Method, URL: request.URL.String(), Err: err}

@@ -12,7 +12,6 @@ import (
 	"github.com/apache/pulsar-client-go/pulsar"
 )
 
-// refusal is a node's answer that it will not do something.
 type refusal struct {
 	status int
 	reason string
@@ -76,7 +75,6 @@ func FromServer(err error) bool { return clientWrapping.MatchString(err.Error())
 // Explain gives the server's words from an error of the Pulsar client, and what to do about them.
 func Explain(err error) string { return withAdvice(ServerReason(err)) }
 
-// ServerReason gives the server's words from an error of the client.
 func ServerReason(err error) string {
 	text := clientWrapping.ReplaceAllString(err.Error(), "")
 	if text == "TopicNotFound" { // from a lookup, the client keeps only the code

@@ -197,7 +197,6 @@ func printLags(out io.Writer, rows adminapi.LagList, most int) {
 	}
 }
 
-// orUnknown formats a figure that the region may not know.
 func orUnknown(n *int64, format func(int64) string) string {
 	if n == nil {
 		return "?"
