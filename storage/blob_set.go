@@ -89,7 +89,6 @@ func (s *Service) BlobSet(ctx context.Context, name string) (BlobSet, error) {
 	return parseBlobSet(record)
 }
 
-// BlobSets reads those whose names start with a prefix.
 func (s *Service) BlobSets(ctx context.Context, prefix string) ([]BlobSet, error) {
 	records, err := s.store.List(ctx, blobSetPrefix+prefix)
 	sets := make([]BlobSet, len(records))

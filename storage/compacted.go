@@ -61,7 +61,6 @@ type compactedLedger struct {
 // sourceLedger is a ledger that survivors came from, up to the last of them. It outlives that ledger.
 type sourceLedger struct{ ledger, start, end int64 }
 
-// countBelow counts the members of a set that are below an index.
 func countBelow(set *roaring64.Bitmap, index int64) int64 {
 	if index <= 0 {
 		return 0
@@ -387,7 +386,7 @@ func (v CompactedView) readTombstones(ctx context.Context, c *compactedLedger, f
 		// A batch that has been sent thinned is sent the same way again.
 		n := c.before(from)
 		entries, err := c.read(ctx, v.log.service, n, n+1, maxBytes)
-		if err != nil || within(remaining, entries[0].Surviving) {
+		if err != nil || !acks.Narrows(entries[0].Surviving, remaining) {
 			return entries, err
 		}
 	}
@@ -400,14 +399,4 @@ func (v CompactedView) readTombstones(ctx context.Context, c *compactedLedger, f
 		return nil, nil
 	}
 	return entries, err
-}
-
-// within reports whether a mask has no bit that another lacks.
-func within(mask, other []uint64) bool {
-	for i, word := range mask {
-		if word != 0 && (i >= len(other) || word&^other[i] != 0) {
-			return false
-		}
-	}
-	return true
 }

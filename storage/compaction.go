@@ -50,14 +50,12 @@ func (cp *Compactor) uncompactedFrom() int64 {
 	return math.MaxInt64
 }
 
-// CompactedInfo describes a compacted ledger.
 type CompactedInfo struct {
 	SegmentInfo
 	// Horizon is the index of the first entry that has not been compacted.
 	Horizon int64
 }
 
-// Info describes the log's compacted ledger, if it has one.
 func (cp *Compactor) Info() (CompactedInfo, bool) {
 	c := cp.chain.compacted.Load()
 	return CompactedInfo{SegmentInfo{Ledger: c.Ledger, Entries: c.Entries, Bytes: c.Bytes}, c.Horizon}, c.exists()

@@ -17,7 +17,6 @@ import (
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
 )
 
-// ErrCursorExists reports a name that another cursor of the log has.
 var ErrCursorExists = errors.New("the cursor already exists")
 
 // Cursor records which entries of a log a subscription has acked. The log keeps
@@ -65,7 +64,6 @@ func (cs *cursorSet) add(c *Cursor) { setKey(&cs.byName, c.name, c) }
 
 func (cs *cursorSet) named(name string) *Cursor { return cs.byName[name] }
 
-// all returns them in the order of their names.
 func (cs *cursorSet) all() []*Cursor {
 	return slices.SortedFunc(maps.Values(cs.byName), func(a, b *Cursor) int { return cmp.Compare(a.name, b.name) })
 }
@@ -179,21 +177,18 @@ func (c *Cursor) Name() string { return c.name }
 // Durable reports whether the cursor outlives its log being closed.
 func (c *Cursor) Durable() bool { return c.stateLog != nil }
 
-// Floor returns the first index that is not acked.
 func (c *Cursor) Floor() int64 {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.acks.Floor()
 }
 
-// NextUnacked returns the first index from the given one that is not acked.
 func (c *Cursor) NextUnacked(from int64) int64 {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.acks.NextUnacked(from)
 }
 
-// Acked reports whether an entry is wholly acked.
 func (c *Cursor) Acked(index int64) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -226,7 +221,6 @@ func (c *Cursor) Backlog() int64 {
 	return max(backlog, 0)
 }
 
-// Holes returns the number of acked entries beyond the floor.
 func (c *Cursor) Holes() int64 {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -399,7 +393,6 @@ func (c *Cursor) NextDue(after int64) int64 {
 	return c.log.summary.schedule.Next(after)
 }
 
-// KeepUnacked removes the acked entries from a set.
 func (c *Cursor) KeepUnacked(indexes *roaring64.Bitmap) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -209,7 +209,7 @@ func (c *Cursor) encodeState(whole bool) (data []byte, floor int64) {
 	return append(data, counts...), floor
 }
 
-// replay takes in what record returned.
+// replay takes in what encodeState returned.
 func (c *Cursor) replay(whole bool, data []byte) error {
 	if whole {
 		c.acks, c.savedState = acks.From(0), nil

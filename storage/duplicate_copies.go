@@ -105,7 +105,6 @@ func newMessages(originals []OriginalRef, count int32) batchMask {
 	return mask
 }
 
-// setOriginals records the earlier entries that have some or all of an entry's messages.
 func (e *Entry) setOriginals(originals []OriginalRef) {
 	e.DuplicateOf, e.Surviving = originals, newMessages(originals, e.Count)
 	if e.Surviving == nil {
@@ -135,7 +134,6 @@ func (ds *duplicateCopies) add(e *Entry) {
 	}
 }
 
-// from returns those from an index on.
 func (ds duplicateCopies) from(index int64) duplicateCopies {
 	ds = ds[sort.Search(len(ds), func(i int) bool { return ds[i].index >= index }):]
 	if len(ds) == 0 {
@@ -270,7 +268,6 @@ func (n *nameRuns) conflicts(origin Origin, other *producerRun) bool {
 	return other != nil && (against(other, origin) || against(n.latestOf(origin), other.origin))
 }
 
-// candidateRuns is the producer runs in which an entry's originals may be.
 type candidateRuns struct {
 	runs []*producerRun
 	// explicit says that an original in any of the runs may have another publish time. Otherwise that holds only in

@@ -20,7 +20,6 @@ import (
 	"github.com/geminga-mq/geminga/storage/internal/volume"
 )
 
-// LedgerInfo describes a ledger to an operator.
 type LedgerInfo struct {
 	ID int64 `json:"id"`
 	// State is OPEN, IN_RECOVERY or CLOSED.
@@ -104,7 +103,6 @@ func (info *LedgerInfo) setWantedCopies(copies int) {
 // ErrNoLedger reports a ledger that has no record.
 var ErrNoLedger = ledger.ErrDeleted
 
-// ErrOlderBookie refuses to abandon copies beside a node that has yet to be upgraded.
 var ErrOlderBookie = ledger.ErrOlderBookie
 
 // EntryRange is the ids of the first and the last of a run of entries.
@@ -186,7 +184,7 @@ func (s *Service) askMembers(ctx context.Context, id int64, read bool, from int6
 		for _, c := range copies {
 			intact = append(intact, c.Intact)
 		}
-		detail.Lost = entryRanges(ledger.Lacking(detail.Entries, intact...), detail.Entries)
+		detail.Lost = entryRanges(volume.Lacking(detail.Entries, intact...), detail.Entries)
 	}
 	return detail, ctx.Err()
 }
@@ -199,7 +197,7 @@ func detailOf(record ledger.Ledger, size ledger.Point, copies []ledger.Copy) Led
 			held.Error = c.Err.Error()
 		} else {
 			held.Damaged = entryRanges(c.Damaged, size.Entries)
-			held.Missing = entryRanges(ledger.Lacking(size.Entries, c.Intact, c.Damaged), size.Entries)
+			held.Missing = entryRanges(volume.Lacking(size.Entries, c.Intact, c.Damaged), size.Entries)
 			for _, r := range entryRanges(c.Intact, size.Entries) {
 				held.Entries += r[1] - r[0] + 1
 			}
@@ -257,7 +255,6 @@ var (
 	ErrBookieNeeded = ledger.ErrNeeded
 )
 
-// BookieInfo describes a node's bookie.
 type BookieInfo struct {
 	Draining bool `json:"draining"`
 	// Ledgers is how many name it as a member. A drained bookie has none.
@@ -282,7 +279,6 @@ func (s *Service) Bookies(ctx context.Context) (map[string]BookieInfo, error) {
 	return bookies, err
 }
 
-// Shortfall counts the ledgers that have fewer copies than they should.
 type Shortfall = ledger.Shortfall
 
 // Shortfall asks each bookie once, so it is cheap where Ledgers is not.

@@ -13,7 +13,6 @@ import (
 )
 
 var (
-	// ErrNoLog reports a log that does not exist.
 	ErrNoLog = errors.New("no such log")
 
 	errClosed = errors.New("the log is closed")
@@ -219,13 +218,11 @@ func (l *Log) BytesFrom(index int64) int64 {
 	return bytesFrom(l.chain.segments, index)
 }
 
-// LogStats describes what a log holds.
 type LogStats struct {
 	Size, Entries int64
 	Ledgers       []SegmentInfo
 }
 
-// SegmentInfo describes one ledger of a log.
 type SegmentInfo struct{ Ledger, Entries, Bytes int64 }
 
 func (l *Log) Stats() LogStats {

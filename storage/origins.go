@@ -60,13 +60,6 @@ func (r *Reused) Missing() uint64 {
 	return max(min(r.Through, r.Theirs), r.After) - r.After
 }
 
-// originRecord is the part of a log's head that is about its origin.
-type originRecord struct {
-	// Earlier are the origins that it has had before, as long as it keeps entries of them.
-	Earlier []earlierOrigin `json:"earlier,omitempty"`
-	OriginState
-}
-
 type earlierOrigin struct {
 	Incarnation uint64 `json:"life,string"`
 	Last        uint64 `json:"last"`
@@ -292,7 +285,6 @@ func (own OwnOrigins) after(count uint64) (Origin, uint64) {
 	return own.Current(), count
 }
 
-// Own returns the origins under which the log has numbered entries.
 func (og *Origins) Own() OwnOrigins { return *og.own.Load() }
 
 func (og *Origins) current() Origin { return og.Own().Current() }

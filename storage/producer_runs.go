@@ -58,8 +58,7 @@ func (r *producerRun) overlaps(other *producerRun) bool {
 
 // nameRuns is the runs of one name, in the order in which they began.
 type nameRuns struct {
-	runs []*producerRun
-	// explicit says that the name's application has been seen to choose its sequence ids.
+	runs     []*producerRun
 	explicit bool
 	// resetTime is the Time of the last SequenceResetEntry, and resetPublished the publish time in it, or zero.
 	resetTime, resetPublished int64
@@ -247,7 +246,6 @@ type runSuccession struct {
 	later          *producerRun
 }
 
-// SetReceiptsWait says whether a receipt means that other regions hold the message.
 func (dd *Duplicates) SetReceiptsWait(wait bool) {
 	dd.mu.Lock()
 	defer dd.mu.Unlock()

@@ -139,11 +139,9 @@ func (t *producerTable) appendList(dst []byte) []byte {
 			t.listed = append(t.listed, listedProducer{name, p.last, p.time})
 		}
 	}
-	dst = stored.AppendInt(dst, int64(len(t.listed)))
-	for _, p := range t.listed {
-		dst = stored.AppendInts(stored.AppendBytes(dst, p.name), p.last, p.time)
-	}
-	return dst
+	return stored.AppendList(dst, t.listed, func(dst []byte, p listedProducer) []byte {
+		return stored.AppendInts(stored.AppendBytes(dst, p.name), p.last, p.time)
+	})
 }
 
 func (t *producerTable) readList(fields *stored.Fields) {

@@ -36,7 +36,9 @@ var headFormat = stored.Format{Name: "log record", Version: 1}
 type headRecord struct {
 	// Incarnation is the random part of the log's origin.
 	Incarnation uint64 `json:"life,string"`
-	originRecord
+	// Earlier are the origins that it has had before, as long as it keeps entries of them.
+	Earlier []earlierOrigin `json:"earlier,omitempty"`
+	OriginState
 	Generation string `json:"generation,omitempty"`
 	// Created is in Unix milliseconds.
 	Created int64 `json:"created,omitempty"`
@@ -236,7 +238,6 @@ func (s *Service) LogMetadata(ctx context.Context, name string) (LogMetadata, er
 	return o, nil
 }
 
-// Logs returns the names of the region's logs that start with a prefix.
 func (s *Service) Logs(ctx context.Context, prefix string) ([]string, error) {
 	records, err := s.store.List(ctx, headPrefix+prefix)
 	names := make([]string, len(records))
@@ -246,13 +247,11 @@ func (s *Service) Logs(ctx context.Context, prefix string) ([]string, error) {
 	return names, err
 }
 
-// HasLog reports whether the region has a log of that name.
 func (s *Service) HasLog(ctx context.Context, name string) (bool, error) {
 	record, err := s.store.Get(ctx, headPrefix+name)
 	return record.Revision != 0, err
 }
 
-// Generations returns the generation of each log whose name starts with a prefix.
 func (s *Service) Generations(ctx context.Context, prefix string) (map[string]string, error) {
 	records, err := s.store.List(ctx, headPrefix+prefix)
 	generations := make(map[string]string, len(records))

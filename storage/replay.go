@@ -254,15 +254,10 @@ func (n sequenceInference) number() (exact bool, passed Marks) {
 	return len(n.unknown) == 1 || len(origins) == 1 && placed == len(n.unknown), passed
 }
 
-func (n sequenceInference) free(from, to int) (places []int) {
+func (n sequenceInference) free(from, to int) []int {
 	first, _ := slices.BinarySearch(n.unknown, from)
 	count, _ := slices.BinarySearch(n.unknown[first:], to)
-	for _, i := range n.unknown[first:][:count] {
-		if n.run[i].Local {
-			places = append(places, i)
-		}
-	}
-	return places
+	return slices.DeleteFunc(slices.Clone(n.unknown[first:][:count]), func(i int) bool { return !n.run[i].Local })
 }
 
 func (n sequenceInference) give(places []int, origin Origin, first uint64) {

@@ -45,7 +45,6 @@ func (ps Peers) ShouldReplicate(region string, origin Origin) bool {
 	return only == nil || slices.Contains(only, region)
 }
 
-// RegionsHolding returns the regions that are known to hold any entry of an origin.
 func (ps Peers) RegionsHolding(origin Origin) (regions []string) {
 	for region, p := range ps {
 		if p.Marks[origin] > 0 {
@@ -94,8 +93,7 @@ type Replication struct {
 	regionsSet bool
 	reports    Peers
 	// unsaved has the regions whose report has changed since the snapshot, and when it last did.
-	unsaved map[string]time.Time
-	// skippedBelow is the index below which entries are not kept or sent for peers.
+	unsaved      map[string]time.Time
 	skippedBelow int64
 	lists        atomic.Pointer[OriginLists]
 }
@@ -151,7 +149,6 @@ func (rp *Replication) Peer(region string) Peer {
 	return rp.reports[region]
 }
 
-// ShouldReplicate reports whether a region is to be given the entries of an origin.
 func (rp *Replication) ShouldReplicate(region string, origin Origin) bool {
 	rp.mu.Lock()
 	defer rp.mu.Unlock()
@@ -300,18 +297,16 @@ func (rp *Replication) SetOriginLists(ctx context.Context, lists OriginLists) er
 	for origin, only := range lists {
 		records = append(records, originList{origin.Region, origin.Incarnation, only})
 	}
-	encoded, err := json.Marshal(records)
-	if len(records) == 0 {
-		encoded = nil
+	var encoded []byte
+	if len(records) > 0 {
+		encoded, _ = json.Marshal(records) // fails only for other types
 	}
-	if err == nil {
-		err = rp.properties.Set(ctx, originListsProperty, string(encoded))
+	if err := rp.properties.Set(ctx, originListsProperty, string(encoded)); err != nil {
+		return err
 	}
-	if err == nil {
-		rp.lists.Store(&lists)
-		rp.scanHandle.MarkActive()
-	}
-	return err
+	rp.lists.Store(&lists)
+	rp.scanHandle.MarkActive()
+	return nil
 }
 
 func (rp *Replication) loadOriginLists() error {
@@ -337,7 +332,6 @@ type MessageCount struct {
 	Bytes    int64 `json:"bytes"`
 }
 
-// Add counts one more entry.
 func (t *MessageCount) Add(e *Entry) {
 	if e.HasMessages() {
 		t.Messages, t.Bytes = t.Messages+int64(e.Count), t.Bytes+int64(len(e.Data))

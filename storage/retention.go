@@ -195,15 +195,13 @@ func (h *RetentionReport) Equal(other *RetentionReport) bool {
 func (h *RetentionReport) Append(dst []byte) []byte {
 	dst = stored.AppendBool(h.Unneeded.append(dst), h.Independent)
 	for _, spans := range [][]Span{h.Missing, h.Compacted} {
-		dst = stored.AppendInt(dst, int64(len(spans)))
-		for _, s := range spans {
-			dst = binary.AppendUvarint(binary.AppendUvarint(s.Origin.append(dst), s.First), s.Last)
-		}
+		dst = stored.AppendList(dst, spans, func(dst []byte, s Span) []byte {
+			return binary.AppendUvarint(binary.AppendUvarint(s.Origin.append(dst), s.First), s.Last)
+		})
 	}
 	return dst
 }
 
-// ReadRetentionReport reads what Append wrote.
 func ReadRetentionReport(fields *stored.Fields) *RetentionReport {
 	return &RetentionReport{Unneeded: readMarks(fields), Independent: fields.Byte() != 0, Missing: readSpans(fields), Compacted: readSpans(fields)}
 }

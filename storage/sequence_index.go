@@ -178,12 +178,7 @@ func (n sequenceIndex) forget(first int64, c *compactedLedger) {
 	for i := range n {
 		o := &n[i]
 		count := sort.Search(len(o.extents), func(i int) bool { return o.extent(i+1).index > first })
-		var kept []sequenceExtent
-		for j := 0; j < count; j++ {
-			if x := o.extents[j]; c.before(x.end()) > c.before(x.index) {
-				kept = append(kept, x)
-			}
-		}
+		kept := slices.DeleteFunc(slices.Clone(o.extents[:count]), func(x sequenceExtent) bool { return c.before(x.end()) <= c.before(x.index) })
 		kept = kept[max(len(kept)-maxSurvivorExtents, 0):]
 		if len(kept) < count {
 			o.extents = slices.Concat(kept, o.extents[count:])

@@ -52,7 +52,6 @@ func (n *SequenceSet) AddPart(origin Origin, number uint64, remaining []uint64) 
 	n.put(origin, set)
 }
 
-// AddAll adds all that another set has.
 func (n *SequenceSet) AddAll(other SequenceSet) {
 	for origin, theirs := range other.sets {
 		set := n.of(origin)
@@ -69,7 +68,6 @@ func (n SequenceSet) Has(origin Origin, number uint64) bool {
 	return set != nil && set.Acked(int64(number))
 }
 
-// Remaining returns a 1 for each message that the set lacks of a batch that it has in part, or else nil.
 func (n SequenceSet) Remaining(origin Origin, number uint64) []uint64 {
 	if set := n.sets[origin]; set != nil {
 		return set.Remaining(int64(number))
@@ -103,15 +101,11 @@ func (n SequenceSet) Footprint() (bytes int64) {
 	return replicatedAckCopies * bytes
 }
 
-// HasAcksAboveFloor reports whether the set has anything of an origin beyond its floor.
 func (n SequenceSet) HasAcksAboveFloor(origin Origin) bool { return n.of(origin).HasAcksAboveFloor() }
 
 // With returns what is in either set.
-func (n SequenceSet) With(other SequenceSet) SequenceSet {
-	both := SequenceSet{sets: maps.Clone(n.sets)}
-	for origin, set := range both.sets {
-		both.sets[origin] = set.Clone()
-	}
+func (n SequenceSet) With(other SequenceSet) (both SequenceSet) {
+	both.AddAll(n)
 	both.AddAll(other)
 	return both
 }
@@ -162,7 +156,6 @@ func (n SequenceSet) Append(dst []byte) []byte {
 	return dst
 }
 
-// ReadSequenceSet reads what Append wrote.
 func ReadSequenceSet(fields *stored.Fields) (n SequenceSet, err error) {
 	for range fields.Count() {
 		origin, set := readOrigin(fields), acks.From(firstSequence)

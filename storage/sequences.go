@@ -43,7 +43,6 @@ func (sq *Sequences) Mark(origin Origin) uint64 {
 	return sq.summary.marks[origin]
 }
 
-// Marks returns the mark of every origin.
 func (sq *Sequences) Marks() Marks {
 	sq.mu.Lock()
 	defer sq.mu.Unlock()

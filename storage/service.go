@@ -86,7 +86,6 @@ type Service struct {
 	openLogs scanlist.List[*Log]
 }
 
-// Open starts a node's storage.
 func Open(ctx context.Context, opts Options) (*Service, error) {
 	t := defaultTiming
 	t.unsubscribedRetention = cmp.Or(opts.UnsubscribedRetention, t.unsubscribedRetention)

@@ -248,7 +248,6 @@ type SubscriptionTombstones struct {
 	data     []byte
 }
 
-// Get returns what Save last stored.
 func (t *SubscriptionTombstones) Get() []byte {
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -267,7 +267,6 @@ func (e Evictions) Plus(more Evictions) Evictions {
 	return Evictions{Entries: e.Entries + more.Entries, Bytes: e.Bytes + more.Bytes, Last: max(e.Last, more.Last)}
 }
 
-// Evictions returns what the log has lost to a lack of disk space.
 func (tr *Trimmer) Evictions() Evictions { return tr.records.head.Load().Evictions }
 
 // evictor answers the bookies that are low on disk, for all of a node's logs.

@@ -303,7 +303,6 @@ func (w *logWriter) advance() (written *ledger.Writer) {
 func (w *logWriter) pending() []queuedAppend  { return w.queue.Pending() }
 func (w *logWriter) inFlight() []queuedAppend { return w.queue.InFlight() }
 
-// rolling reports whether a ledger is being closed or made.
 func (w *logWriter) rolling() bool { return w.queue.Rolling() }
 
 // openedWithin reports whether a segment's ledger is the open one, and is younger than an age.

@@ -37,7 +37,6 @@ func NewShare(name string, limit int64) *Share {
 	return &Share{name: name, limit: limit, accounts: map[string]*Account{}}
 }
 
-// Name returns what the share is for.
 func (s *Share) Name() string { return s.name }
 
 func (s *Share) Limit() int64 { return s.limit }
@@ -62,7 +61,6 @@ func (s *Share) Account(tenant string) *Account {
 	return a
 }
 
-// Add counts so many bytes more, or fewer, for a tenant.
 func (s *Share) Add(tenant string, bytes int64) {
 	account := s.Account(tenant)
 	defer account.Close()

@@ -44,7 +44,6 @@ func (l *List[T]) Add(h *Handle[T], member T) {
 	h.MarkActive()
 }
 
-// All returns every member.
 func (l *List[T]) All() []T {
 	l.mu.Lock()
 	defer l.mu.Unlock()

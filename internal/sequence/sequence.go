@@ -92,7 +92,6 @@ func (s *Set) Keep(ranges int) {
 	}
 }
 
-// Clone returns a set that shares nothing with s.
 func (s *Set) Clone() Set {
 	return Set{Horizon: s.Horizon, Ranges: slices.Clone(s.Ranges), Estimated: s.Estimated}
 }
@@ -110,7 +109,6 @@ func (s *Set) Append(dst []byte) []byte {
 	return dst
 }
 
-// Read reads what Append wrote.
 func Read(fields *stored.Fields) (Set, error) {
 	s := Set{Horizon: max(fields.Int(), 0), Estimated: fields.Int() == 1}
 	var before int64

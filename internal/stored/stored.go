@@ -58,7 +58,6 @@ func (f Format) Marshal(record any) []byte {
 	return append(data, fields[1:]...)
 }
 
-// Unmarshal decodes what Marshal wrote.
 func (f Format) Unmarshal(data []byte, record any) error {
 	_, err := f.Decode(data, record)
 	return err
@@ -176,7 +175,6 @@ func (f *Fields) Byte() byte {
 	return b
 }
 
-// Bool reads what AppendBool wrote.
 func (f *Fields) Bool() bool { return f.Byte() == 1 }
 
 // Uint reads an unsigned varint.
@@ -190,7 +188,6 @@ func (f *Fields) Uint() uint64 {
 	return value
 }
 
-// Int reads what AppendInt wrote.
 func (f *Fields) Int() int64 { return int64(f.Uint()) }
 
 // Count reads the length of a list. Each item takes at least a byte, so a
@@ -204,7 +201,6 @@ func (f *Fields) Count() int {
 	return int(count)
 }
 
-// Bytes reads what AppendBytes wrote.
 func (f *Fields) Bytes() []byte { return f.Take(f.Count()) }
 
 // Take reads a field whose size is known.
@@ -222,3 +218,20 @@ func (f *Fields) Take(size int) []byte {
 func (f *Fields) Text() string { return string(f.Bytes()) }
 
 func (f *Fields) fail() { f.rest, f.err = nil, ErrShort }
+
+// AppendList appends a field that ReadList reads: a length, then the items.
+func AppendList[T any](dst []byte, items []T, appendItem func([]byte, T) []byte) []byte {
+	dst = AppendInt(dst, int64(len(items)))
+	for _, item := range items {
+		dst = appendItem(dst, item)
+	}
+	return dst
+}
+
+// ReadList reads what AppendList wrote, with a function that reads one item from f. An empty list is nil.
+func ReadList[T any](f *Fields, readItem func() T) (items []T) {
+	for left := f.Count(); left > 0 && f.err == nil; left-- {
+		items = append(items, readItem())
+	}
+	return items
+}

@@ -40,7 +40,6 @@ func (s *Set) Holes() int64 { return int64(s.above.GetCardinality()) }
 // Acked reports whether an index is wholly acked.
 func (s *Set) Acked(index int64) bool { return index < s.floor || s.above.Contains(uint64(index)) }
 
-// Remaining returns the messages still to be acked of a batch that is partly acked, or else nil.
 func (s *Set) Remaining(index int64) []uint64 { return slices.Clone(s.partial[index]) }
 
 // NextUnacked returns the first index from the given one that is not acked.
@@ -191,7 +190,6 @@ func AppendBitmap(dst []byte, bitmap *roaring64.Bitmap) []byte {
 	return stored.AppendBytes(dst, encoded)
 }
 
-// ReadBitmap reads what AppendBitmap wrote.
 func ReadBitmap(fields *stored.Fields) (*roaring64.Bitmap, error) {
 	bitmap, encoded := roaring64.New(), fields.Bytes()
 	if fields.Err() != nil {
@@ -204,7 +202,6 @@ func ReadBitmap(fields *stored.Fields) (*roaring64.Bitmap, error) {
 	return bitmap, bitmap.UnmarshalBinary(encoded)
 }
 
-// NthUnacked returns the nth index that is not acked, counting from 1.
 func (s *Set) NthUnacked(n int64) int64 {
 	least := s.floor + n - 1
 	return least + int64(sort.Search(int(s.Holes()), func(passed int) bool {
@@ -318,7 +315,7 @@ func (s *Set) Beyond(other *Set, floor int64) *Set {
 	news := &Set{floor: floor, above: *roaring64.AndNot(&s.above, &other.above)}
 	news.above.RemoveRange(0, uint64(other.floor))
 	for index, remaining := range s.partial {
-		if before, partly := other.partial[index]; !other.Acked(index) && (!partly || narrows(remaining, before)) {
+		if before, partly := other.partial[index]; !other.Acked(index) && (!partly || Narrows(remaining, before)) {
 			news.AckPart(index, remaining)
 		}
 	}
@@ -330,8 +327,8 @@ func (s *Set) Beyond(other *Set, floor int64) *Set {
 	return news
 }
 
-// narrows reports whether one mask acks a message that another leaves.
-func narrows(remaining, before []uint64) bool {
+// Narrows reports whether one mask acks a message that another leaves.
+func Narrows(remaining, before []uint64) bool {
 	for i, word := range before {
 		if i < len(remaining) {
 			word &^= remaining[i]
@@ -374,10 +371,8 @@ func (s *Set) Unack(indexes *roaring64.Bitmap) {
 func (s *Set) Unacked(from, to int64) *roaring64.Bitmap {
 	unacked := roaring64.New()
 	from = max(from, s.floor)
-	if from < to {
-		unacked.AddRange(uint64(from), uint64(to))
-		unacked.AndNot(&s.above)
-	}
+	unacked.AddRange(uint64(from), uint64(max(from, to)))
+	unacked.AndNot(&s.above)
 	return unacked
 }
 
@@ -392,9 +387,7 @@ func Of(indexes *roaring64.Bitmap) *Set {
 func (s *Set) Bitmap(from int64) *roaring64.Bitmap {
 	indexes := s.above.Clone()
 	indexes.RemoveRange(0, uint64(from))
-	if from < s.floor {
-		indexes.AddRange(uint64(from), uint64(s.floor))
-	}
+	indexes.AddRange(uint64(from), uint64(max(from, s.floor)))
 	return indexes
 }
 

@@ -214,5 +214,4 @@ func (q *Queue[T]) Pending() []Append[T] { return q.appends.Items() }
 // InFlight returns those of them that are past Write.
 func (q *Queue[T]) InFlight() []Append[T] { return q.appends.Items()[:q.sent] }
 
-// Shrink gives the memory of an empty queue back.
 func (q *Queue[T]) Shrink() { q.appends.Shrink() }

@@ -1,7 +1,6 @@
 package ledger
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -131,19 +130,6 @@ func (l Ledger) Extent(copies []Copy) Point {
 	return size
 }
 
-// Lacking returns those of the first count entries that are in none of the ranges, which may be in any order.
-func Lacking(count int64, held ...[]volume.Range) (missing []volume.Range) {
-	all, next := slices.Concat(held...), int64(0)
-	slices.SortFunc(all, func(a, b volume.Range) int { return cmp.Compare(a.First, b.First) })
-	for _, r := range append(all, volume.Range{First: count}) {
-		if end := min(r.First, count); next < end {
-			missing = append(missing, volume.Range{First: next, End: end})
-		}
-		next = max(next, r.End)
-	}
-	return missing
-}
-
 // ReadStopped returns the records in a stopped node's copy of the metadata, if it has one.
 func ReadStopped(dir, region string) ([]Ledger, error) {
 	records, err := cluster.ReadStopped(dir, region, prefix)
@@ -181,7 +167,7 @@ func (c *Client) CopyStatus(ctx context.Context, l Ledger) CopyStatus {
 		}
 	}
 	for _, contents := range answers {
-		status.Complete = status.Complete && len(answers) == len(l.Members) && !contents.Unchecked && len(Lacking(due, contents.Ranges)) == 0
+		status.Complete = status.Complete && len(answers) == len(l.Members) && !contents.Unchecked && len(volume.Lacking(due, contents.Ranges)) == 0
 	}
 	return status
 }
@@ -285,7 +271,7 @@ func (l *Local) lacks(record Ledger) (final int64, short bool) {
 	if record.State == Closed {
 		final = record.Entries
 	}
-	return final, len(Lacking(final, contents.Ranges)) > 0
+	return final, len(volume.Lacking(final, contents.Ranges)) > 0
 }
 
 // RegisterMetrics reports the region's ledgers from what this node knows already, so a scrape asks no bookie.

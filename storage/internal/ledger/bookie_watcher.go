@@ -26,10 +26,8 @@ const (
 )
 
 var (
-	// ErrNoBookie reports a node that has no registered bookie.
 	ErrNoBookie = errors.New("the region has no such bookie")
-	// ErrNeeded refuses to let a bookie go.
-	ErrNeeded = errors.New("the bookie is needed")
+	ErrNeeded   = errors.New("the bookie is needed")
 )
 
 var registrationFormat = stored.Format{Name: "bookie record", Version: 1}
@@ -191,7 +189,6 @@ func (bw *BookieWatcher) edit(ctx context.Context, node string, change func(*reg
 	}
 }
 
-// Drain starts or stops moving a node's ledgers to other bookies.
 func (bw *BookieWatcher) Drain(ctx context.Context, node string, on bool) error {
 	return bw.edit(ctx, node, func(l *registration) error {
 		if l.ID == "" {
@@ -225,7 +222,6 @@ func (bw *BookieWatcher) Remove(ctx context.Context, node string) error {
 	return err
 }
 
-// Writable returns why a new ledger could not be written now, or nil.
 func (bw *BookieWatcher) Writable(p Placement) error {
 	_, err := bw.snapshot().withPolicy(p).chooseEnsemble(false)
 	return err

@@ -25,7 +25,6 @@ import (
 // 2^53, where JSON keeps them exact, for some decades.
 const tagBits = 13
 
-// ErrDeleted reports a ledger that has no record.
 var ErrDeleted = errors.New("the ledger has been deleted")
 
 // Metadata is what the recovery of a ledger needs of a cluster.Store.

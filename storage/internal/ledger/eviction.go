@@ -78,7 +78,6 @@ func oldest(ledgers []Evictable, bytes int64) []Evictable {
 	return ledgers[:count]
 }
 
-// DiskSize returns that of the bookie's disk, or its limit if that is less.
 func (l *Local) DiskSize() int64 { return l.disk.Size() }
 
 // StartEvicting has ledgers evicted whenever the disk is low, until Close.

@@ -46,7 +46,6 @@ type idSequence struct {
 	least atomic.Int64
 }
 
-// ClockNumber returns the number that stands for a time.
 func ClockNumber(t time.Time) int64 {
 	return min(max(int64(t.Sub(clockStart)/ClockTick), 0), maxClockNumber)
 }

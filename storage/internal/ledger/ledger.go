@@ -20,7 +20,6 @@ import (
 	"github.com/geminga-mq/geminga/storage/internal/volume"
 )
 
-// Point is a prefix of a ledger.
 type Point = volume.Point
 
 // State is the stage that a ledger has reached. It only moves forward.

@@ -118,7 +118,7 @@ func (l *Local) Holds(id int64) bool { return len(l.disk.Contents(id).Ranges) > 
 
 // holdsFirst reports whether the disk has all of a ledger's first count entries.
 func (l *Local) holdsFirst(id, count int64) bool {
-	return len(Lacking(count, l.disk.Contents(id).Ranges)) == 0
+	return len(volume.Lacking(count, l.disk.Contents(id).Ranges)) == 0
 }
 
 func (l *Local) isMember(record Ledger) bool { return slices.Contains(record.Members, l.ID) }

@@ -100,7 +100,7 @@ func (c *Client) lossOf(ctx context.Context, l Ledger) Loss {
 		s.present, copies = append(s.present, member), append(copies, Copy{Account: f.Account})
 		s.intact, s.damaged, s.unsure = append(s.intact, f.Intact...), append(s.damaged, f.Damaged...), s.unsure || f.Unsure
 	}
-	s.Entries = Lacking(l.Extent(copies).Entries, s.intact)
+	s.Entries = volume.Lacking(l.Extent(copies).Entries, s.intact)
 	tooFew := l.State != Closed && len(s.present) < max(l.quorumCoverage(), l.AckQuorum)
 	if tooFew || len(s.present) == 0 {
 		// The disk may only have been left unmounted.

@@ -19,7 +19,6 @@ const placementKey = "EnsemblePlacementPolicyConfig"
 
 var errNotJoined = errors.New("no more have joined the region")
 
-// Placement is what a policy asks of new ledgers. Its zero value asks nothing.
 type Placement struct {
 	// AckQuorum is how many bookies must sync an entry. There are then twice as
 	// many members less one, as far as the region has them.

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"sync"
 
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
@@ -79,7 +80,7 @@ func (r *recovery) read() {
 				if errors.Is(err, volume.ErrAbsent) {
 					absent++
 				}
-				return err == nil || (absent >= r.ledger.quorumCoverage() && !q.awaits(r.bookies.Reachable))
+				return err == nil || (absent >= r.ledger.quorumCoverage() && !slices.ContainsFunc(q.pending, r.bookies.Reachable))
 			})
 			switch {
 			case !decided:
@@ -122,18 +123,14 @@ func (r *recovery) tooFew(step string, q *quorumTracker) error {
 // quorumTracker counts the members' responses to one request. Once it has decided, it never changes.
 type quorumTracker struct {
 	mu        sync.Mutex
-	pending   map[bookie.ID]bool
+	pending   []bookie.ID
 	successes int
 	problem   error
 	decided   bool
 }
 
 func newQuorumTracker(l Ledger) *quorumTracker {
-	q := &quorumTracker{pending: make(map[bookie.ID]bool, len(l.Members))}
-	for _, member := range l.Members {
-		q.pending[member] = true
-	}
-	return q
+	return &quorumTracker{pending: slices.Clone(l.Members)}
 }
 
 // count takes a response and reports whether it is the one that decides the request: because it is the last, or
@@ -144,7 +141,7 @@ func (q *quorumTracker) count(member bookie.ID, err error, enough func() bool) b
 	if q.decided {
 		return false
 	}
-	delete(q.pending, member)
+	q.pending = slices.DeleteFunc(q.pending, func(id bookie.ID) bool { return id == member })
 	if err == nil {
 		q.successes++
 	} else if !errors.Is(err, volume.ErrAbsent) {
@@ -152,13 +149,4 @@ func (q *quorumTracker) count(member bookie.ID, err error, enough func() bool) b
 	}
 	q.decided = enough() || len(q.pending) == 0
 	return q.decided
-}
-
-func (q *quorumTracker) awaits(matters func(bookie.ID) bool) bool {
-	for member := range q.pending {
-		if matters(member) {
-			return true
-		}
-	}
-	return false
 }

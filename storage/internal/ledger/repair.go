@@ -19,6 +19,7 @@ import (
 	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
+	"github.com/geminga-mq/geminga/storage/internal/volume"
 )
 
 const (
@@ -150,7 +151,7 @@ func (r *repairer) plan(l Ledger, view bookieSnapshot) func(context.Context) err
 func (r *repairer) fill(ctx context.Context, id, count int64) error {
 	disk := r.local.disk
 	var unreadable error
-	for _, hole := range Lacking(count, disk.Contents(id).Ranges) {
+	for _, hole := range volume.Lacking(count, disk.Contents(id).Ranges) {
 		for next := hole.First; next < hole.End; {
 			if err := disk.Writable(); err != nil {
 				return err
@@ -176,10 +177,7 @@ func (r *repairer) fill(ctx context.Context, id, count int64) error {
 
 // nextHeld returns the first entry from the given one at which some member's run starts, or end.
 func (r *repairer) nextHeld(ctx context.Context, id, from, end int64) int64 {
-	l, err := r.client.Get(ctx, id)
-	if err != nil {
-		return end
-	}
+	l, _ := r.client.Get(ctx, id) // with no record, there is no member to ask
 	for _, contents := range r.client.inspectMembers(ctx, l) {
 		for _, held := range contents.Ranges {
 			if held.First >= from {

@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -33,9 +34,9 @@ type Writer struct {
 	inflight  []*inflightBatch // sent and not confirmed, oldest first
 	sent      Point
 	confirmed Point
-	// A member that fails one add is sent no more: repair fills it in after the close.
-	dropped []error
-	err     error
+	// live are the members that have failed no add. Repair fills in the others after the close. It is replaced, never changed.
+	live []bookie.ID
+	err  error
 }
 
 type inflightBatch struct {
@@ -46,10 +47,10 @@ type inflightBatch struct {
 // NewWriter returns the writer of a ledger that has just been made. It calls
 // progress, with no lock held, whenever Confirmed has something new to say.
 func NewWriter(bookies Bookies, l Ledger, urgent bool, progress func()) *Writer {
-	w := &Writer{bookies: bookies, ledger: l, urgent: urgent, progress: progress, dropped: make([]error, len(l.Members))}
-	for i, member := range l.Members {
+	w := &Writer{bookies: bookies, ledger: l, urgent: urgent, progress: progress, live: l.Members}
+	for _, member := range l.Members {
 		if !bookies.Reachable(member) {
-			w.drop(i, fmt.Errorf("node %s is out of reach", member.Node()))
+			w.drop(member, fmt.Errorf("node %s is out of reach", member.Node()))
 		}
 	}
 	return w
@@ -71,13 +72,13 @@ func (w *Writer) Flush() {
 		if sent == nil {
 			return
 		}
-		for _, i := range members {
-			w.bookies.Add(w.ledger.Members[i], batch, func(err error) { w.onAddResponse(i, sent, err) })
+		for _, member := range members {
+			w.bookies.Add(member, batch, func(err error) { w.onAddResponse(member, sent, err) })
 		}
 	}
 }
 
-func (w *Writer) nextBatch() (batch volume.Batch, sent *inflightBatch, members []int) {
+func (w *Writer) nextBatch() (batch volume.Batch, sent *inflightBatch, members []bookie.ID) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.err != nil || len(w.unsent) == 0 || len(w.inflight) == maxInflightBatches {
@@ -98,15 +99,10 @@ func (w *Writer) nextBatch() (batch volume.Batch, sent *inflightBatch, members [
 	w.sent = advancedBy(w.sent, batch.Entries)
 	sent = &inflightBatch{end: w.sent}
 	w.inflight = append(w.inflight, sent)
-	for i, err := range w.dropped {
-		if err == nil {
-			members = append(members, i)
-		}
-	}
-	return batch, sent, members
+	return batch, sent, w.live
 }
 
-func (w *Writer) onAddResponse(member int, sent *inflightBatch, err error) {
+func (w *Writer) onAddResponse(member bookie.ID, sent *inflightBatch, err error) {
 	w.mu.Lock()
 	before := w.confirmed
 	switch {
@@ -130,15 +126,9 @@ func (w *Writer) onAddResponse(member int, sent *inflightBatch, err error) {
 	}
 }
 
-func (w *Writer) drop(member int, cause error) {
-	w.dropped[member] = cause
-	dropped := 0
-	for _, err := range w.dropped {
-		if err != nil {
-			dropped++
-		}
-	}
-	if dropped >= w.ledger.quorumCoverage() || errors.Is(cause, bookie.ErrFenced) {
+func (w *Writer) drop(member bookie.ID, cause error) {
+	w.live = slices.DeleteFunc(slices.Clone(w.live), func(id bookie.ID) bool { return id == member })
+	if len(w.live) < w.ledger.AckQuorum || errors.Is(cause, bookie.ErrFenced) {
 		w.err = cause
 	}
 }
@@ -154,9 +144,7 @@ func (w *Writer) Confirmed() (Point, error) {
 func (w *Writer) Stop() Point {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.err == nil {
-		w.err = errStopped
-	}
+	w.err = cmp.Or(w.err, errStopped)
 	w.unsent = nil
 	return w.confirmed
 }
@@ -168,7 +156,7 @@ func (w *Writer) Finish() Ledger { return w.ledger.ClosedAt(w.Stop()) }
 func (w *Writer) degraded() bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return slices.ContainsFunc(w.dropped, func(err error) bool { return err != nil })
+	return len(w.live) < len(w.ledger.Members)
 }
 
 // BlockingWriter is a Writer for one goroutine that waits for its entries.

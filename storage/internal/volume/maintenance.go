@@ -208,13 +208,9 @@ func (s *Store) worthCopying(now time.Time) []*volume {
 // closeIdle closes the volumes that nobody reads. When the last one goes, the memory that Badger
 // used is handed back: an idle process does not collect garbage for minutes.
 func (s *Store) closeIdle(now time.Time) {
-	var idle []*volume
+	inUse := func(v *volume) bool { return now.Sub(time.Unix(0, v.lastRead.Load())) < idleAfter }
 	s.mu.RLock()
-	for v := range s.openVolumes {
-		if now.Sub(time.Unix(0, v.lastRead.Load())) >= idleAfter {
-			idle = append(idle, v)
-		}
-	}
+	idle := slices.DeleteFunc(slices.Collect(maps.Keys(s.openVolumes)), inUse)
 	busy := len(s.openVolumes) > len(idle)
 	s.mu.RUnlock()
 	for _, v := range idle {

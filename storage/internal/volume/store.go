@@ -230,12 +230,7 @@ func (s *Store) Drop(ledger int64) {
 func (s *Store) volumesIn(states ...state) []*volume {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	var found []*volume
-	for _, v := range s.volumes {
-		if slices.Contains(states, v.state) {
-			found = append(found, v)
-		}
-	}
+	found := slices.DeleteFunc(slices.Collect(maps.Values(s.volumes)), func(v *volume) bool { return !slices.Contains(states, v.state) })
 	slices.SortFunc(found, func(a, b *volume) int { return cmp.Compare(a.id, b.id) })
 	return found
 }
@@ -319,7 +314,6 @@ type Batch struct {
 	Urgent bool
 }
 
-// Contents is what the store has of one ledger.
 type Contents struct {
 	// Ranges are durable, sorted and merged. Known damage is left out.
 	Ranges []Range

@@ -205,3 +205,8 @@ func (rs ranges) without(cuts ranges) ranges {
 	}
 	return rest
 }
+
+// Lacking returns those of the first count entries that are in none of the ranges, which may be in any order.
+func Lacking(count int64, held ...[]Range) []Range {
+	return ranges{{0, count}}.without(ranges{}.add(slices.Concat(held...)...))
+}
