@@ -144,9 +144,7 @@ func (s *Server) startServices(ctx context.Context, o Options) (p registry.Optio
 		Node: o.Node, Storage: o.Storage, Catalog: o.Catalog, Links: o.Links, Memory: o.Shares, Logger: logger,
 		PolicyInterval: o.policyInterval, MaxTopics: o.Limits.Topics, MaxSubscriptions: o.Limits.SubscriptionsPerTopic,
 	}
-	p.Replicator = replicator.New(o.Links, o.Node.RegionVersion, logger)
-	p.Replicator.SetBudget(memory.Budget(o.MemoryBudget))
-	p.Replicator.SetRetired(o.Catalog.Regions.Retired)
+	p.Replicator = replicator.New(o.Links, o.Node.RegionVersion, o.Catalog.Regions.Retired, memory.Budget(o.MemoryBudget), logger)
 	s.below.add(p.Replicator.Close)
 
 	p.Directory = directory.New(region, o.Catalog, o.Storage, logger)

@@ -71,7 +71,6 @@ func (p placement) without(broker string) placement {
 	return p
 }
 
-// place picks the owner of one more bundle.
 func (p placement) place(bundle Bundle) (bundleRecord, error) {
 	i := balance.Place(p.brokers, p.bundle(bundle.Namespace, Activity{}))
 	if i < 0 {
@@ -138,7 +137,6 @@ const (
 	smoothing = 0.2
 )
 
-// Activity is how busy a bundle, or a whole broker, is.
 type Activity struct {
 	Topics int `json:"topics"`
 	// Rate is messages in and out per second.

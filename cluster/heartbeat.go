@@ -193,17 +193,16 @@ func (h *heartbeat) checkAgainstStore(ctx context.Context, store *Store, regionI
 	h.startRevision = store.rollback.revision.Load()
 	file := h.current().forRegion(regionID, h.node, count)
 
-	if count < file.Count || h.startRevision < file.Revision || file.RolledBack {
-		if !h.accepting && file.RolledBack {
-			return errLedgerAhead
-		}
-		if !h.accepting {
-			return rolledBack("it has heartbeat %d of node %s at revision %d, and the node's folder has heartbeat %d at revision %d",
-				count, h.node, h.startRevision, file.Count, file.Revision)
-		}
+	switch storeIsOlder := count < file.Count || h.startRevision < file.Revision || file.RolledBack; {
+	case storeIsOlder && h.accepting:
 		if err := h.acceptRollback(ctx, file.Revision); err != nil {
 			return err
 		}
+	case file.RolledBack:
+		return errLedgerAhead
+	case storeIsOlder:
+		return rolledBack("it has heartbeat %d of node %s at revision %d, and the node's folder has heartbeat %d at revision %d",
+			count, h.node, h.startRevision, file.Count, file.Revision)
 	}
 	if (file.olderThan(count) || file.LogLost) && !onlyMember {
 		// An emptied folder has nothing that could mislead.
@@ -281,7 +280,6 @@ func (h *heartbeat) beatTwice(ctx context.Context) error {
 	return nil
 }
 
-// observe remembers another node's count.
 func (h *heartbeat) observe(record Record) {
 	var beat heartbeatRecord
 	if name := strings.TrimPrefix(record.Key, heartbeatsPrefix); name != h.node && heartbeatFormat.Unmarshal(record.Value, &beat) == nil {

@@ -31,7 +31,6 @@ type Host interface {
 	Acquired(*BundleLease)
 	// Release closes everything that was opened under a lease, and returns when it has.
 	Release(context.Context, *BundleLease)
-	// Activity says how busy the topics under each lease are.
 	Activity() map[*BundleLease]Activity
 }
 

@@ -71,7 +71,6 @@ func (n *Node) announce(edit func(*nodeInfo)) {
 	}
 }
 
-// NodeStatus is a node of the region, and what gossip says of it.
 type NodeStatus struct {
 	Member
 	Alive bool `json:"alive"`
@@ -139,7 +138,6 @@ func (n *Node) LiveBrokerNames() (names []string) {
 	return names
 }
 
-// OtherBrokers returns the LiveBrokers but for this node.
 func (n *Node) OtherBrokers() []Member {
 	return slices.DeleteFunc(n.LiveBrokers(), func(m Member) bool { return m.Name == n.self.Name })
 }
@@ -148,7 +146,6 @@ func (n *Node) OtherBrokers() []Member {
 // once. Gossip is only a hint, so two nodes may both think so.
 func (n *Node) IsFirstBroker() bool { return slices.Index(n.LiveBrokerNames(), n.self.Name) == 0 }
 
-// Alive reports whether gossip holds a node to be alive.
 func (n *Node) Alive(name string) bool {
 	_, ok := n.liveNode(name)
 	return ok

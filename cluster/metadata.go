@@ -23,8 +23,7 @@ type Metadata struct {
 	// URLs are those of an external etcd, which is then used instead.
 	URLs []string
 	// TLS is for its https URLs; nil trusts the system's authorities.
-	TLS *tls.Config
-	// User and Password log in to it, if it asks for that.
+	TLS            *tls.Config
 	User, Password string
 	// Quota is the most that the store should hold, in bytes; 8 GiB if zero.
 	Quota int64

@@ -42,7 +42,6 @@ type Options struct {
 	MemoryBudget, PublishBuffer int64
 }
 
-// Node is this process's place in its region.
 type Node struct {
 	region   string
 	regionID string

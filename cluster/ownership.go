@@ -21,8 +21,6 @@ const (
 	relocatePause = 100 * time.Millisecond
 )
 
-// Ownership decides which node serves each bundle. Gossip says when a bundle
-// needs a new owner; a compare-and-set on its record says who that is.
 type Ownership struct {
 	node    *Node
 	host    Host
@@ -327,7 +325,6 @@ func (b Bundle) halves() []Bundle {
 	return []Bundle{{b.Namespace, b.Low, middle}, {b.Namespace, middle, b.High}}
 }
 
-// initialBundles cuts a namespace into equal bundles.
 func initialBundles(namespace string, count int) []Bundle {
 	count = min(max(count, 1), maxBundles)
 	width := (math.MaxUint32 + 1) / uint64(count)

@@ -108,14 +108,12 @@ type Build struct {
 	MaxVersion int `json:"maxVersion,omitempty"`
 }
 
-// NodeBuild is one node's part in an upgrade.
 type NodeBuild struct {
 	Name  string `json:"name"`
 	Alive bool   `json:"alive"`
 	Build
 }
 
-// Upgrade is how far a region's upgrade has come.
 type Upgrade struct {
 	Version int
 	// Nodes are all that have joined the region, by name. One that is down counts, since it may return.
@@ -134,7 +132,6 @@ func (u Upgrade) OlderNodes(than int) (names []string) {
 	return names
 }
 
-// Upgrade reads the region's version and its nodes' builds from the metadata.
 func (n *Node) Upgrade(ctx context.Context) (Upgrade, error) {
 	record, err := n.readRegion(ctx)
 	if err != nil {

@@ -210,7 +210,6 @@ func (s *Store) findEarlierAttempt(ctx context.Context, change Change, now int64
 	return found.Revision, err
 }
 
-// get is a linearizable read.
 func (s *Store) get(ctx context.Context, attemptTimeout time.Duration, key string, opts ...clientv3.OpOption) (*clientv3.GetResponse, error) {
 	return retry(ctx, s, attemptTimeout, func(ctx context.Context) (*clientv3.GetResponse, error) {
 		if err := s.rollback.err(); err != nil {
@@ -225,7 +224,6 @@ func (s *Store) get(ctx context.Context, attemptTimeout time.Duration, key strin
 	})
 }
 
-// txn is one attempt at a change.
 func (s *Store) txn(ctx context.Context, guards []clientv3.Cmp, writes []clientv3.Op) (*clientv3.TxnResponse, error) {
 	if err := s.rollback.err(); err != nil {
 		return nil, err

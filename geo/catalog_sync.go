@@ -219,7 +219,6 @@ func (s *senderElection) runRound(context.Context) {
 	}
 }
 
-// electedRegions returns the regions to which this node sends the catalog.
 func (s *senderElection) electedRegions() []string {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -37,7 +37,6 @@ var errAttemptTimeout = fmt.Errorf("no answer came within %v", attemptTimeout)
 // refusedError is an answer from something that must not be sent data. Unlike silence, it needs an operator.
 type refusedError struct{ error }
 
-// link keeps one session to a region, and makes another when that ends.
 type link struct {
 	owner       *Links
 	region      string

@@ -30,7 +30,6 @@ type Address struct{ Region, Node string }
 // NonPersistentService carries the messages of non-persistent topics, which together get one tenant's part of a link.
 const NonPersistentService = "non-persistent"
 
-// Options configure [Start].
 type Options struct {
 	Region, Node string
 	// Listen is the host:port of the embedded NATS server; port 0 picks one.
@@ -57,7 +56,6 @@ type Options struct {
 	MaxBandwidth int64
 }
 
-// LinkStatus describes the link to one other region.
 type LinkStatus struct {
 	Region    string
 	Up        bool
@@ -67,7 +65,6 @@ type LinkStatus struct {
 	Version, PeerVersion int
 }
 
-// Links is one node's links to all regions.
 type Links struct {
 	self    Address
 	bootID  uint64

@@ -21,21 +21,17 @@ const (
 // membership is a node's place in a region of several. A [*cluster.Node] is one.
 type membership interface {
 	RegisteredNodes() []cluster.NodeStatus
+	LiveBrokerNames() []string
 	RegionVersion() int
 	Listen(service string) net.Listener
 	Dial(ctx context.Context, node, service string) (net.Conn, error)
 }
 
-func (l *Links) liveBrokers() (names []string) {
+func (l *Links) liveBrokers() []string {
 	if l.mesh == nil {
 		return nil
 	}
-	for _, node := range l.mesh.RegisteredNodes() {
-		if node.Alive && node.Broker {
-			names = append(names, node.Name)
-		}
-	}
-	return names
+	return l.mesh.LiveBrokerNames()
 }
 
 // nodeHealth says how much of its region a node can reach. It is the body of each pong: three big-endian

@@ -60,7 +60,6 @@ type datagram struct {
 	stream, id uint64
 }
 
-// appendNext appends the datagram's next bytes.
 func (d *datagram) appendNext(dst []byte, size int) []byte {
 	for end := len(dst) + size; len(dst) < end; {
 		n := min(len(d.parts[0]), end-len(dst))
@@ -201,7 +200,6 @@ func (q *queue) activate(f *Flow) {
 	}
 }
 
-// fragment is some bytes of a datagram.
 type fragment struct {
 	*datagram
 	offset, length int

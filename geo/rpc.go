@@ -42,7 +42,6 @@ type rpcKey struct {
 	id     uint64
 }
 
-// rpcEndpoint has the calls that a node waits on, and those that it is serving.
 type rpcEndpoint struct {
 	links *Links
 

@@ -18,7 +18,6 @@ import (
 // server lets the dialler use only the subjects of the region that its certificate names, and the
 // receiver takes only envelopes that agree with their subject, from regions of the catalog.
 
-// authenticator is the embedded server's authentication.
 type authenticator struct{ links *Links }
 
 func (g authenticator) Check(client server.ClientAuthentication) bool {

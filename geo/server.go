@@ -26,7 +26,6 @@ import (
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
-// embeddedServer is this node's own NATS server.
 type embeddedServer struct {
 	*server.Server
 	log         *serverLog

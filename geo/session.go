@@ -148,7 +148,6 @@ func (s *session) handshake(ctx context.Context) (err error) {
 
 func (s *session) now() int64 { return int64(s.link.owner.now()) }
 
-// silence is how long nothing has been heard.
 func (s *session) silence() time.Duration { return time.Duration(s.now() - s.lastHeard.Load()) }
 
 func (s *session) ping() []byte {
@@ -229,7 +228,6 @@ func (s *session) run(ctx context.Context) error {
 	return context.Cause(s.failed)
 }
 
-// adopt makes this the session of its link.
 func (s *session) adopt() {
 	l, contact := s.link.owner, s.contact()
 	sent := l.metrics.sent.WithLabelValues(s.link.region)

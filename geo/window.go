@@ -87,7 +87,6 @@ func (w *window) rate() float64 {
 	return min(max(w.estimate*w.gain, minRate), cmp.Or(w.limit, math.MaxFloat64))
 }
 
-// bytesIn returns how much is sent in a time.
 func (w *window) bytesIn(span time.Duration) int { return int(w.rate() * span.Seconds()) }
 
 // isOpen is false while acks are overdue. The time that it is shut is not made up for, since the link may be the cause.

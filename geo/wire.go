@@ -64,7 +64,6 @@ var (
 	errMalformed = errors.New("it is damaged, or not from a Geminga node")
 )
 
-// encode returns the whole message.
 func (e *envelope) encode(body []byte) []byte { return checksummed(append(e.appendTo(nil), body...)) }
 
 // appendTo appends the envelope, with its checksum left blank.
@@ -177,7 +176,6 @@ func (f fragment) appendTo(dst []byte) []byte {
 	return f.appendNext(dst, f.length)
 }
 
-// ack answers one packet.
 type ack struct {
 	stream, bootID uint64
 	taken          uint64

@@ -94,6 +94,8 @@ type replica interface {
 	// Changes returns batches with the records that have changed since the call that returned the sequence number after,
 	// and the number to pass to the next call. A number above all others yields only the current one.
 	Changes(after uint64) (batches [][]byte, sequence uint64)
+	// HasRecords reports whether merging in another region's batch would change nothing.
+	HasRecords(batch []byte) bool
 }
 
 // Merge applies a batch from another region, and records the conflicts that it reveals.
@@ -102,13 +104,10 @@ func (c *Catalog) Merge(ctx context.Context, batch []byte) error {
 }
 
 // ExportTopicRecords returns this region's records of a topic, its namespace and its tenant as one batch, for
-// [Catalog.HasRecords] in another region. The topic's own name may be empty, and its namespace's too.
+// HasRecords in another region. The topic's own name may be empty, and its namespace's too.
 func (c *Catalog) ExportTopicRecords(topic names.Topic) []byte {
 	return c.store.Batch(append(topicPath(topic), deletionKey(topic))...)
 }
-
-// HasRecords reports whether this region's catalog already has everything in another region's batch.
-func (c *Catalog) HasRecords(batch []byte) bool { return c.store.ContainsBatch(batch) }
 
 // Change says which parts of the catalog have changed. It is empty if only the list of conflicts has.
 type Change struct {

@@ -29,7 +29,6 @@ const (
 // namespace, the topic and, for a partition, that partition. A delete that affects only one region is not counted.
 type Generation [4]uint64
 
-// ParseGeneration is the inverse of [Generation.String].
 func ParseGeneration(text string) (g Generation, err error) {
 	if text == "" {
 		return g, nil

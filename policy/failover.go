@@ -40,9 +40,8 @@ type Failover struct {
 	// Forced says that the last move was made without the region that it left.
 	Forced bool `json:"forced,omitempty"`
 	// LastTarget is the region that the last step gave the clients to, or left them in.
-	LastTarget string `json:"into,omitempty"`
-	// LastMove tells of the latest move.
-	LastMove *MoveReport `json:"last,omitempty"`
+	LastTarget string      `json:"into,omitempty"`
+	LastMove   *MoveReport `json:"last,omitempty"`
 
 	// Epochs has each region's failover epoch: the number of the last move into it. The region's message ids carry its
 	// epoch, so they are higher than any id that the arriving clients have seen.
@@ -64,7 +63,6 @@ func (f Failover) Home(region string) string {
 	return region
 }
 
-// Leaving reports whether a region's clients are being moved out.
 func (f Failover) Leaving(region string) bool { return f.Handover != nil && f.Handover.From == region }
 
 // RedirectPending reports whether a region's answer to a lookup is about to change.
@@ -97,7 +95,6 @@ type Failovers struct {
 	terms *Terms
 }
 
-// Get returns where a namespace's clients are sent.
 func (fs *Failovers) Get(name names.Namespace) Failover {
 	r, _ := fs.store.find(namespacePath(name))
 	return failoverOf(r)
@@ -284,7 +281,6 @@ func (r MoveReport) Kind() string {
 	return "planned"
 }
 
-// DescribeCause names the cause in a few words.
 func (r MoveReport) DescribeCause() string {
 	why := r.Kind()
 	if r.Stage == Cancelled && !r.Automatic {

@@ -29,7 +29,6 @@ type IsolationPolicy struct {
 	MinAvailable map[string]string `json:"failover,omitempty"`
 }
 
-// Matches reports on which of the policy's lists a node is.
 func (p IsolationPolicy) Matches(node string) (primary, secondary bool) {
 	matches := func(pattern string) bool {
 		re, err := compileWhole(pattern)
@@ -61,7 +60,6 @@ func (i Isolation) MayOwn(node string, up []string) bool {
 	return primaries < i.minPrimary
 }
 
-// IsolationPolicies keeps each region's isolation policies, and works out which nodes a namespace may use.
 type IsolationPolicies struct {
 	store    *store
 	patterns sync.Map // compiled, by their text

@@ -27,7 +27,6 @@ const (
 	fieldOverhead = 96
 )
 
-// Action is something that a role can be granted.
 type Action string
 
 // The actions that have an effect.
@@ -39,7 +38,6 @@ const (
 // actions are all of Pulsar's. The others are kept, and concern features that this server lacks.
 var actions = []Action{Produce, Consume, "functions", "sources", "sinks", "packages"}
 
-// Grants are the permissions given on a namespace.
 type Grants struct {
 	Roles map[string][]Action // on every topic
 	// Subscriptions reserves a subscription's name, on every topic, for some roles. They still need Consume.

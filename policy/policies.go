@@ -14,20 +14,18 @@ import (
 // Policies are the rules set at one level: a topic, a namespace, a tenant or the server. A nil field is
 // not set, and leaves the matter to the next level. A count, size or duration of 0 is set, and means no limit.
 type Policies struct {
-	Retention     *Retention
-	MessageTTL    *time.Duration
-	BacklogSize   *BacklogQuota // its Size counts
-	BacklogAge    *BacklogQuota // its Age counts
-	Deduplication *bool
-	Persistence   *Persistence
-	// EncryptionRequired refuses the messages that their producer has not encrypted.
+	Retention          *Retention
+	MessageTTL         *time.Duration
+	BacklogSize        *BacklogQuota // its Size counts
+	BacklogAge         *BacklogQuota // its Age counts
+	Deduplication      *bool
+	Persistence        *Persistence
 	EncryptionRequired *bool
 	// CompactionThreshold is the bytes that may gather before a topic is compacted; 0 is never.
 	CompactionThreshold *int64
 	// TopicReplication is a topic's own replication list, for [Namespaces.PeersOf].
 	TopicReplication []string
-	// RemoteAcks is how many other regions must hold a message before its receipt.
-	RemoteAcks *int
+	RemoteAcks       *int
 	// AutoFailover is a namespace's alone.
 	AutoFailover *AutoFailover
 
@@ -231,7 +229,6 @@ type Values map[string]json.RawMessage
 
 func isRemoved(value json.RawMessage) bool { return value == nil || string(value) == "null" }
 
-// Values returns the policies that are set.
 func (p Policies) Values() Values {
 	values := Values{}
 	for i := range specs {

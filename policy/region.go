@@ -43,7 +43,6 @@ func (r Region) check() error {
 	return nil
 }
 
-// Regions keeps the deployment's regions: their addresses, and which have been retired.
 type Regions struct{ store *store }
 
 // Names returns the names of all regions, this one included, sorted.

@@ -20,7 +20,6 @@ import (
 // Level is where a policy can be set.
 type Level uint8
 
-// The levels below the tenant.
 const (
 	NamespaceLevel Level = 1 << iota
 	TopicLevel

@@ -48,10 +48,8 @@ func namespacePath(name names.Namespace) record.Path {
 	return record.Path{tenantPrefix + name.Tenant, namespacePrefix + name.String()}
 }
 
-func topicKey(topic names.Topic) string { return topicPrefix + topic.LogName() }
-
 func topicPath(topic names.Topic) record.Path {
-	return append(namespacePath(topic.Namespace), topicKey(topic))
+	return append(namespacePath(topic.Namespace), topicPrefix+topic.LogName())
 }
 
 func topicOfKey(key string) (names.Topic, bool) {

@@ -133,8 +133,7 @@ type frameHeader struct {
 type appendRequest struct {
 	frameHeader
 	// from is where the response goes, even if another node forwards the request.
-	from geo.Address
-	// generation is that of the sender's log.
+	from       geo.Address
 	generation string
 	origin     storage.Origin
 	// originLocalList is the local replication list of the origin's region, as far as the sender knows.
@@ -158,7 +157,6 @@ type dependency struct {
 // the mark and received are below what was sent, something was lost.
 type appendResponse struct {
 	frameHeader
-	// refusal says why the receiver takes nothing now.
 	refusal string
 	// paused says that the receiver is alive, but leaves out its logState until the sender has confirmed a replicated
 	// subscription.
@@ -363,4 +361,44 @@ func wrapDamaged(err error) error {
 		return nil
 	}
 	return fmt.Errorf("the %s is damaged: %w", frameFormat.Name, err)
+}
+
+// Acks travel apart from entries, so that neither waits for the other's window. There are two frames, which differ in
+// their body: an update has a subscription's state, and a response says what became of the update.
+//
+//	u8 version | topic | subscription | generation | region | node | update id | u8 has local list | body
+const (
+	ackUpdateService   = "acks"
+	ackResponseService = "acks-receipt"
+)
+
+type ackFrame struct {
+	service                         string
+	topic, subscription, generation string
+	from                            geo.Address
+	updateID                        uint64
+	hasLocalList                    bool
+	body                            []byte
+}
+
+func (frame *ackFrame) size() int64 { return int64(len(frame.body)) }
+
+func (frame *ackFrame) appendHeader(dst []byte) []byte {
+	dst = append(dst, version.V1)
+	for _, text := range [...]string{frame.topic, frame.subscription, frame.generation, frame.from.Region, frame.from.Node} {
+		dst = stored.AppendBytes(dst, text)
+	}
+	return stored.AppendBool(binary.AppendUvarint(dst, frame.updateID), frame.hasLocalList)
+}
+
+func decodeAckFrame(payload []byte) (*ackFrame, error) {
+	f := stored.Read(payload)
+	if err := frameFormat.Check(int(f.Byte())); err != nil {
+		return nil, err
+	}
+	frame := &ackFrame{
+		topic: f.Text(), subscription: f.Text(), generation: f.Text(),
+		from: geo.Address{Region: f.Text(), Node: f.Text()}, updateID: f.Uint(), hasLocalList: f.Bool(), body: f.Rest(),
+	}
+	return frame, wrapDamaged(f.Err())
 }

@@ -171,7 +171,6 @@ func (pr *protocol) describeStall(region string) string {
 // sender's retention report, but only responses are known to be in order. So a request with a different report only prompts a
 // probe.
 
-// announceRetentionReport has every region hear of a change in the log's retention report.
 func (pr *protocol) announceRetentionReport(now time.Time) {
 	retentionReport := pr.log.RetentionReport()
 	if pr.announcedRetentionReport != nil && !retentionReport.Equal(pr.announcedRetentionReport) {

@@ -84,7 +84,6 @@ type holdbackQueue struct {
 
 func (q *holdbackQueue) last() uint64 { return q.entries[len(q.entries)-1].Sequence }
 
-// releasedEntries is entries that are to be appended now.
 type releasedEntries struct {
 	// from is the region that sent them.
 	from    string
@@ -170,7 +169,6 @@ func (pr *protocol) heldBackSize() (size int) {
 	return size
 }
 
-// nextRelease takes some entries that need wait no longer out of their queue.
 func (pr *protocol) nextRelease(now time.Time) (releasedEntries, bool) {
 	s, q, count := pr.findRelease(now)
 	if q == nil {
@@ -245,7 +243,6 @@ func (pr *protocol) unmetOrigins(q *holdbackQueue) (origins []storage.Origin) {
 	return origins
 }
 
-// awaitedOrigins returns the origins for which a queue's first entry waits.
 func (pr *protocol) awaitedOrigins(now time.Time, q *holdbackQueue) []storage.Origin {
 	return slices.DeleteFunc(pr.unmetOrigins(q), func(origin storage.Origin) bool { return pr.dependencyWaived(now, q, origin) })
 }

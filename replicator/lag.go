@@ -13,7 +13,6 @@ import (
 // slowPeerAfter is how long a peer may leave a probe unanswered before stats say so.
 const slowPeerAfter = 3 * time.Second
 
-// PeerStats describes replication between a topic and one other region.
 type PeerStats struct {
 	// Backlog is how many of this region's entries the peer is not known to hold.
 	Backlog int64

@@ -93,7 +93,6 @@ func (pr *protocol) knowsWriterOf(origin storage.Origin) bool {
 	return pr.origin.own.Last(origin) > 0 || s != nil && (s.remote.incarnation == origin.Incarnation || s.remote.earlierOrigins[origin] > 0)
 }
 
-// earlierOrigins returns the last number that the log has given out under each origin but its present one.
 func (pr *protocol) earlierOrigins() (earlier storage.Marks) {
 	for _, o := range pr.origin.own {
 		if o.Origin != pr.self {
@@ -133,7 +132,6 @@ func (t *Topic) awaitsGlobalList(req *appendRequest) bool {
 	return req.hasGlobalList && len(req.entries) > 0 && !t.hasGlobalList.Load() && time.Since(time.UnixMilli(t.log.Created())) < globalListWait
 }
 
-// storeLists has the log store what the protocol has asked for.
 func (t *Topic) storeLists(lists storage.OriginLists) {
 	t.tasks.Go(func(ctx context.Context) {
 		err := t.log.Replication.SetOriginLists(ctx, lists)

@@ -55,11 +55,9 @@ type originCheck struct {
 	peerRemoved bool
 
 	// linksDue is when the links should be up.
-	linksDue time.Time
-	// keepsOrder says that every node which may pass on this log's entries keeps the order of its origins.
+	linksDue   time.Time
 	keepsOrder func() bool
-	// acked has the highest number of each origin that another region's acks have named.
-	acked func() storage.Marks
+	acked      func() storage.Marks
 
 	// wantedAt is when a producer first waited, and ready says that none has to any more.
 	wantedAt  time.Time
@@ -94,7 +92,6 @@ func (c *originCheck) setPeers(regions []string) {
 	c.sharedWith = regions
 }
 
-// originStored is called once a decision has been stored, or has failed to be.
 func (pr *protocol) originStored(now time.Time, err error) {
 	pr.readOrigin(now)
 	pr.origin.finish(now, err)
@@ -254,7 +251,6 @@ func (pr *protocol) peersHoldOwnEntries() bool {
 	return !slices.ContainsFunc(pr.streams, func(s *peerStream) bool { return s.isPeer && own.Held(s.remote.marks) < all })
 }
 
-// mustWait reports whether an origin's entries may not be sent yet.
 func (pr *protocol) mustWait(origin storage.Origin) bool {
 	c := &pr.origin
 	return (origin == pr.self && (c.Unchecked != nil || c.remoteHighest > 0)) || (c.Reused.Pending() && origin.Region == pr.self.Region)
@@ -328,7 +324,9 @@ func (t *Topic) storeOriginDecision(decision originDecision) {
 		case confirmOrigin:
 			unchecked := t.log.Origins.OriginState().Unchecked != nil
 			if err = t.log.Origins.Confirm(ctx); unchecked && err == nil {
-				t.subscriptions.releaseAcks()
+				for _, region := range t.subscriptions.peerRegions() {
+					t.subscriptions.resync(region) // to send what withholdAcks has kept from it
+				}
 			}
 		case extendUnchecked:
 			err = t.log.Origins.ExtendUnchecked(ctx)
@@ -427,13 +425,6 @@ func withholdAcks(update *progress.State, log *storage.Log) *progress.State {
 	return update
 }
 
-// releaseAcks sends the peers what withholdAcks has kept from them.
-func (subs *Subscriptions) releaseAcks() {
-	for _, region := range subs.peerRegions() {
-		subs.resync(region)
-	}
-}
-
 // reusedProblem says which messages this log can never get, if any. It does so while the log keeps those that have their numbers.
 func (t *Topic) reusedProblem(now time.Time) string {
 	reused, region := t.protocol.origin.Reused, t.protocol.self.Region
@@ -448,7 +439,6 @@ func (t *Topic) reusedProblem(now time.Time) string {
 		region, reused.Missing(), t.name)
 }
 
-// recordAcked raises the highest numbers that other regions' acks have named.
 func (subs *Subscriptions) recordAcked(sets ...storage.SequenceSet) {
 	acked := subs.highestAcked()
 	for _, numbers := range sets {

@@ -31,8 +31,7 @@ type peerMark struct {
 	gapEnd, mark uint64
 	// These say the same of every origin.
 	allGapEnds, allMarks storage.Marks
-	// linkDown says that the link to it is down.
-	linkDown bool
+	linkDown             bool
 }
 
 func (peers PeerMarks) equal(other PeerMarks) bool {
@@ -145,7 +144,6 @@ type Barrier struct {
 	marks storage.Marks
 }
 
-// NewBarrier returns a barrier after all that the topic has now.
 func (t *Topic) NewBarrier() Barrier {
 	t.subscriptions.each((*progress.Subscription).SetBarrier)
 	marks := storage.Marks{}

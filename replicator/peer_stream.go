@@ -341,7 +341,6 @@ func (ost *originStream) applyMark(now time.Time, mark uint64) (arrived []inflig
 
 func (ost *originStream) rewind() { ost.sent, ost.inflight, ost.received = ost.acked, nil, 0 }
 
-// inflightBytesAbove returns the bytes of the requests in flight that end above a sequence number.
 func (ost *originStream) inflightBytesAbove(number uint64) (size int) {
 	for i := range ost.inflight {
 		if ost.inflight[i].end.sequence > number {

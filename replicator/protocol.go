@@ -47,8 +47,7 @@ type protocol struct {
 	self   storage.Origin
 	origin originCheck
 	// catchUp is nil unless this region has been the only writer.
-	catchUp *catchUp
-	// localList is the replication list that this region has set for itself alone, if any.
+	catchUp   *catchUp
 	localList []string
 	streams   []*peerStream
 	stalls    []*stall
@@ -66,15 +65,13 @@ type protocol struct {
 	onAcked func(region string, f inflightRequest)
 }
 
-// actions are what the protocol asks its owner to do.
 type actions struct {
 	// probes are the streams on which to send a request with no entries.
 	probes []*peerStream
 	// gaps are to be appended to the log.
 	gaps []storage.Entry
 	// release says that nextRelease has entries to be appended.
-	release bool
-	// originDecision is to be stored in the log.
+	release        bool
 	originDecision originDecision
 	// lists, unless nil, are to be stored in the log.
 	lists storage.OriginLists
@@ -301,7 +298,6 @@ func (pr *protocol) nextRequest(s *peerStream) *appendRequest {
 	return req
 }
 
-// logStateFor returns what to tell a region.
 func (pr *protocol) logStateFor(region string) logState {
 	st := logState{incarnation: pr.self.Incarnation, marks: pr.log.Marks(), gapEnds: pr.log.GapEnds(), localList: pr.localList}
 	st.acked, st.retentionReport = pr.ackedAhead(region, st.marks), pr.log.RetentionReport()
@@ -390,7 +386,6 @@ func checkAppendRequest(req *appendRequest, region string) error {
 	return nil
 }
 
-// handleResponse takes a response from a node of another region.
 func (pr *protocol) handleResponse(now time.Time, region, node string, resp *appendResponse) {
 	s := pr.stream(region)
 	if s == nil || resp.serial <= max(s.staleSerial, s.answeredSerial) || resp.serial > s.serial {
@@ -424,7 +419,6 @@ func (pr *protocol) handleResponse(now time.Time, region, node string, resp *app
 	}
 }
 
-// updatePeerState replaces what is known of a region.
 func (pr *protocol) updatePeerState(now time.Time, s *peerStream, st logState) {
 	if s.diverged {
 		return

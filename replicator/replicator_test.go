@@ -17,6 +17,7 @@ import (
 
 	"github.com/geminga-mq/geminga/cluster/regiontest"
 	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/tier"
 	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/internal/wire"
@@ -100,7 +101,7 @@ func (n *network) region(t *testing.T, name string, peers ...string) *region {
 	var err error
 	r.storage, err = storage.Open(t.Context(), storage.Options{Node: node, Dir: t.TempDir(), LedgerSize: 10_000})
 	must(t, err)
-	r.service = New(r, func() int { return r.version }, slog.New(slog.DiscardHandler))
+	r.service = New(r, func() int { return r.version }, func(string) bool { return false }, memory.Default, slog.New(slog.DiscardHandler))
 	r.service.Serve(r)
 	t.Cleanup(func() {
 		r.service.Close()

@@ -47,7 +47,6 @@ type Topics interface {
 	Replica(ctx context.Context, topic, generation string, hasLocalList bool) (t *Topic, owner string, err error)
 }
 
-// Service replicates the topics of one node.
 type Service struct {
 	links  transport
 	logger *slog.Logger
@@ -55,6 +54,7 @@ type Service struct {
 	tasks  *tasks.Group
 
 	regionVersion func() int
+	retired       func(region string) bool
 	started       time.Time
 
 	// receivingBytes counts the bytes of the copies and acks that are in memory and not yet on disk.
@@ -65,7 +65,6 @@ type Service struct {
 	// activeTopics is how many have something due.
 	activeTopics atomic.Int64
 	errorLog     rate.Sometimes
-	retired      atomic.Pointer[func(region string) bool]
 
 	loaded sync.Map // of *Topic, by name
 
@@ -74,13 +73,13 @@ type Service struct {
 	pendingLookups map[topicKey]*inboundFrame // the latest frame for each
 }
 
-// New returns a service that can send over a [*geo.Links]. Serve lets it receive.
-func New(links transport, regionVersion func() int, logger *slog.Logger) *Service {
+// New returns a service that can send over a [*geo.Links]. Serve lets it receive, except from the regions for which
+// retired, which must not block, is true. Its buffers are shares of the node's budget.
+func New(links transport, regionVersion func() int, retired func(region string) bool, budget memory.Budget, logger *slog.Logger) *Service {
 	s := &Service{
-		links: links, logger: logger, tasks: tasks.NewGroup(), regionVersion: regionVersion, started: time.Now(),
-		peers: map[string]*peerQueue{}, pendingLookups: map[topicKey]*inboundFrame{},
+		links: links, logger: logger, tasks: tasks.NewGroup(), regionVersion: regionVersion, retired: retired, started: time.Now(),
+		maxReceiving: budget.Replicating(), peers: map[string]*peerQueue{}, pendingLookups: map[topicKey]*inboundFrame{},
 	}
-	s.SetBudget(memory.Default)
 	s.errorLog.Interval = errorLogInterval
 	s.tasks.OnStop(
 		links.HandleBorrowed(appendResponseService, s.receiveAppendResponse),
@@ -90,9 +89,6 @@ func New(links transport, regionVersion func() int, logger *slog.Logger) *Servic
 	return s
 }
 
-// SetBudget sizes the service's buffers as shares of a node's memory. It comes before Attach and Serve.
-func (s *Service) SetBudget(budget memory.Budget) { s.maxReceiving = budget.Replicating() }
-
 // Serve starts taking entries from other regions. It is called once.
 func (s *Service) Serve(topics Topics) {
 	s.topics = topics
@@ -101,9 +97,6 @@ func (s *Service) Serve(topics Topics) {
 		s.links.Handle(ackUpdateService, s.receiveAckUpdate),
 	)
 }
-
-// SetRetired has the service refuse frames from the regions for which retired is true. It must not block.
-func (s *Service) SetRetired(retired func(region string) bool) { s.retired.Store(&retired) }
 
 // Close stops the service. Each topic is closed by whoever attached it.
 func (s *Service) Close() { s.tasks.Stop() }
@@ -121,7 +114,7 @@ func (s *Service) Attach(topic string, log *storage.Log, hooks Hooks) *Topic {
 	t.subscriptions = newSubscriptions(t)
 	t.protocol.origin = originCheck{linksDue: s.started.Add(linkWait), keepsOrder: t.keepsOrder, acked: t.subscriptions.highestAcked}
 	t.protocol.readOrigin(time.Now())
-	t.protocol.paused = func(region string) bool { return !t.subscriptions.confirmedBy(region) }
+	t.protocol.paused = t.subscriptions.isPaused
 	t.peerMarks.Store(&PeerMarks{})
 	t.rateLimit.Store(&rateLimit{})
 	t.Suspend(nil)
@@ -189,13 +182,11 @@ const (
 // topicKey identifies a frame that waits for its topic. A later frame with the same key replaces it.
 type topicKey struct{ topic, region, subscription string }
 
-// inboundFrame is a frame from another region on its way to its topic.
 type inboundFrame struct {
 	topicKey
 	generation string
 	// forwarded says that it has come through another node of this region.
-	forwarded bool
-	// hasLocalList says that its sender's region has a local replication list for the topic.
+	forwarded    bool
 	hasLocalList bool
 
 	// dropEntries, unless nil, is called if the frame has to wait. In the end at most one of the three below is called.
@@ -207,7 +198,7 @@ type inboundFrame struct {
 
 // route gets a frame to the topic's owner, which loads the topic. It does not block.
 func (s *Service) route(frame *inboundFrame) {
-	if retired := s.retired.Load(); retired != nil && (*retired)(frame.region) {
+	if s.retired(frame.region) {
 		frame.refuse(fmt.Errorf("region %s has been retired", frame.region))
 		return
 	}

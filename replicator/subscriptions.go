@@ -246,7 +246,6 @@ func (subs *Subscriptions) resync(region string) {
 	subs.each(func(s *progress.Subscription) { s.Resync(region) })
 }
 
-// updatePaused works out which peers have yet to learn of a subscription.
 func (subs *Subscriptions) updatePaused() {
 	subs.mu.Lock()
 	defer subs.mu.Unlock()
@@ -268,10 +267,10 @@ func (subs *Subscriptions) updatePaused() {
 	}
 }
 
-// confirmedBy reports whether a peer is known to have every replicated subscription. It does not block.
-func (subs *Subscriptions) confirmedBy(region string) bool {
+// isPaused does not block.
+func (subs *Subscriptions) isPaused(region string) bool {
 	g := subs.paused.Load()
-	return g == nil || (!g.everyone && !slices.Contains(g.regions, region))
+	return g != nil && (g.everyone || slices.Contains(g.regions, region))
 }
 
 // Replicate makes a durable subscription replicated, from where its cursor is. The caller holds the subscription lock.
@@ -307,7 +306,6 @@ func (subs *Subscriptions) Confirmed(name string) bool {
 	return sub.live() && slices.ContainsFunc(subs.peerRegions(), func(region string) bool { return sub.peerStatus(region).HasSubscription })
 }
 
-// AckStatus is how far one peer is with a subscription's acks, since the topic was loaded.
 type AckStatus = progress.PeerStatus
 
 // AckStatuses says how far each peer is with a subscription. It returns nil unless that is replicated.
@@ -334,7 +332,6 @@ func (sub *replicatedSubscription) peerStatus(region string) progress.PeerStatus
 	return sub.progress.PeerStatus(region)
 }
 
-// Subscriptions returns the part of the topic that replicates acks.
 func (t *Topic) Subscriptions() *Subscriptions { return t.subscriptions }
 
 // AcksCaughtUp reports whether a peer has durably confirmed the present state of every

@@ -68,6 +68,52 @@ func (subs *Subscriptions) wakeUp() {
 	}
 }
 
+// parseAckFrame reads a frame's header. It logs a bad frame, and returns nil for it.
+func (s *Service) parseAckFrame(service string, from geo.Address, payload []byte) *ackFrame {
+	frame, err := decodeAckFrame(payload)
+	if self := s.links.Self().Region; err == nil && (frame.from.Region == self || (from.Region != self && from.Region != frame.from.Region)) {
+		err = fmt.Errorf("it claims to come from %s", frame.from.Region)
+	}
+	if err != nil {
+		s.logBadFrame(from, err)
+		return nil
+	}
+	frame.service = service
+	return frame
+}
+
+func (s *Service) receiveAckUpdate(from geo.Address, payload []byte) {
+	frame := s.parseAckFrame(ackUpdateService, from, payload)
+	if frame == nil {
+		return
+	}
+	s.route(&inboundFrame{
+		topicKey:   topicKey{topic: frame.topic, region: frame.from.Region, subscription: frame.subscription},
+		generation: frame.generation,
+		forwarded:  from.Region != frame.from.Region, hasLocalList: frame.hasLocalList,
+		handle:  func(t *Topic) { t.subscriptions.enqueue(frame) },
+		refuse:  func(why error) { s.respondToAckUpdate(frame, progress.Response{}, why) },
+		forward: func(to geo.Address) { s.links.Send(to, ackUpdateService, payload) },
+	})
+}
+
+func (s *Service) receiveAckResponse(from geo.Address, payload []byte) {
+	if frame := s.parseAckFrame(ackResponseService, from, payload); frame != nil {
+		if t := s.attached(frame.topic); t != nil {
+			t.subscriptions.enqueue(frame)
+		}
+	}
+}
+
+// respondToAckUpdate sends the refusal, if there is one, and otherwise the response.
+func (s *Service) respondToAckUpdate(update *ackFrame, r progress.Response, refusal error) {
+	if refusal != nil {
+		r = progress.Response{UpdateID: update.updateID, Outcome: progress.Refused, Refusal: fmt.Sprintf("%s refuses: %v", s.links.Self().Region, refusal)}
+	}
+	frame := ackFrame{topic: update.topic, subscription: update.subscription, from: s.links.Self()}
+	s.links.Send(update.from, ackResponseService, r.Append(frame.appendHeader(nil)))
+}
+
 // enqueue queues a frame, or drops it for its sender to repeat.
 func (subs *Subscriptions) enqueue(frame *ackFrame) {
 	receiving := &subs.topic.service.receivingBytes

@@ -142,7 +142,6 @@ func (t *Topic) SetRate(messages, bytes float64) {
 	}
 }
 
-// PeerMarks returns how far each peer holds this region's entries.
 func (t *Topic) PeerMarks() PeerMarks { return *t.peerMarks.Load() }
 
 // SkipReplicationBelow gives up replicating the entries below an index, which a policy has dropped. It spares those of

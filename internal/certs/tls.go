@@ -1,6 +1,7 @@
 package certs
 
 import (
+	"cmp"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -37,7 +38,6 @@ func RegionOf(certificate *x509.Certificate) (string, error) {
 // AnyRegion stands for whichever region a trusted certificate names.
 const AnyRegion = ""
 
-// Identity is a node's certificate, with the authorities that vouch for other nodes.
 type Identity struct{ *Store }
 
 // OpenIdentity is Open for a node of a region. It needs all three files, and takes only a certificate
@@ -142,10 +142,7 @@ func (s *Store) clientConfig(minVersion uint16, verify func(*material, []*x509.C
 			return untrusted(verify(s.current.Load(), state.PeerCertificates))
 		},
 		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
-			if pair := s.current.Load().pair; pair != nil {
-				return pair, nil
-			}
-			return new(tls.Certificate), nil
+			return cmp.Or(s.current.Load().pair, new(tls.Certificate)), nil
 		},
 	}
 }

@@ -63,7 +63,6 @@ func Public(text string) string {
 	return text[at+1:]
 }
 
-// HostPort returns what to dial.
 func (a Address) HostPort() string { return a.hostPort }
 
 func (a Address) Host() string {

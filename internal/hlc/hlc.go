@@ -42,7 +42,6 @@ type Clock struct {
 	last Stamp
 }
 
-// New returns the clock of a region, which follows wall.
 func New(region string, wall func() time.Time) *Clock {
 	return &Clock{region: region, wall: wall}
 }

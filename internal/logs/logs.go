@@ -83,7 +83,6 @@ const (
 	maxMessages = 1000
 )
 
-// throttledHandler is a handler whose warnings and errors pass through a throttle.
 type throttledHandler struct {
 	slog.Handler
 	throttle *throttle

@@ -182,7 +182,6 @@ func checkedTopic(domain string, namespace []string, local string) (Topic, error
 	return t, nil
 }
 
-// Domain returns "persistent" or "non-persistent".
 func (t Topic) Domain() string {
 	if t.Persistent {
 		return persistent

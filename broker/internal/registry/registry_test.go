@@ -55,7 +55,7 @@ func start(t *testing.T) *Registry {
 	o.Links = must(geo.Start(ctx, geo.Options{Region: "test", Node: node.Self().Name, Listen: "127.0.0.1:0", Catalog: o.Catalog}))
 	t.Cleanup(func() { o.Links.Close() })
 
-	o.Replicator = replicator.New(o.Links, node.RegionVersion, logger)
+	o.Replicator = replicator.New(o.Links, node.RegionVersion, o.Catalog.Regions.Retired, memory.Default, logger)
 	o.Directory = directory.New("test", o.Catalog, o.Storage, logger)
 	o.Leases = home.Start(home.Options{Node: node, Catalog: o.Catalog, Links: o.Links, Logger: logger})
 	o.Rules = rules.NewResolver("test", o.Catalog, o.Leases.Lease)

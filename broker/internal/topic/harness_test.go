@@ -70,7 +70,7 @@ func cases(t *testing.T, all map[string]func(*testing.T, *fixture)) {
 	links := must(geo.Start(ctx, geo.Options{Region: "test", Node: member.Self().Name, Listen: "127.0.0.1:0", Catalog: catalog}))
 	t.Cleanup(func() { links.Close() })
 	n.env = &Env{
-		Region: "test", Replicator: replicator.New(links, member.RegionVersion, logger),
+		Region: "test", Replicator: replicator.New(links, member.RegionVersion, catalog.Regions.Retired, memory.Default, logger),
 		IDs: must(messageid.StartRegions(ctx, member, links, logger)), Tenants: quota.NewTenants(member, catalog.Tenants.Get),
 		Memory: memory.Budget(memory.Default).Shares(), Compactions: compaction.NewSlots(),
 		OtherRegions: func(names.Namespace) []string { return nil }, RegionVersion: member.RegionVersion, LinkVersion: links.Version,

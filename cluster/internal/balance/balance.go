@@ -26,7 +26,6 @@ func Weigh(bundles, topics int, rate float64) float64 {
 	return float64(bundles) + float64(topics)/topicsPerUnit + rate/ratePerUnit
 }
 
-// Broker is one that may be given bundles.
 type Broker struct {
 	Name       string
 	Weight     float64
@@ -41,7 +40,6 @@ func (b Broker) effectiveLoad(extra float64) float64 {
 	return b.Weight + extra
 }
 
-// Bundle is one to find an owner for.
 type Bundle struct {
 	Weight float64
 	// Eligible says which brokers may own it; nil means all.

@@ -59,8 +59,7 @@ func clearIfBlank(dir string) (blank bool, err error) {
 			return false, nil
 		}
 	}
-	err = setAside(dir)
-	return err == nil, err
+	return true, setAside(dir)
 }
 
 // setAside moves a member's data out of etcd's way, in place of whatever was set aside before.

@@ -33,14 +33,12 @@ const (
 	maxMessage        = 64 << 10
 )
 
-// joinRequest is what a node that has no data sends to each other member.
 type joinRequest struct {
 	Peer
 	// Members are the addresses of all that it is configured with. A node that gives none cannot start as a learner.
 	Members []string `json:"members,omitempty"`
 }
 
-// joinResponse is a member's answer to a node that has no data.
 type joinResponse struct {
 	// Founder says that, as far as this member knows, the node has never started.
 	Founder bool `json:"founder,omitempty"`
@@ -196,7 +194,6 @@ func (m *Member) decideJoin(ctx context.Context, request joinRequest) (joinRespo
 	return m.memberList(newcomer), nil
 }
 
-// memberList lists the members for a newcomer that is one of them.
 func (m *Member) memberList(newcomer Peer) (response joinResponse) {
 	for _, member := range m.server.Load().Server.Cluster().Members() {
 		peer := Peer{Name: member.ID.String(), Address: AddressOf(member.PeerURLs[0])}
@@ -212,7 +209,6 @@ func (m *Member) memberList(newcomer Peer) (response joinResponse) {
 var ErrLogLost = errors.New("this node's metadata member has lost part of its log, as happens when its folder is an older copy; " +
 	"start the node again, and it joins as a new member")
 
-// IsServing reports whether another node's member is up.
 func IsServing(ctx context.Context, p *port.Port, peer Peer) bool {
 	conn, err := p.Dial(ctx, peer.Address, peer.Name, ClientService)
 	if err == nil {
@@ -250,7 +246,6 @@ func (m *Member) admitLearner(ctx context.Context, server *etcdserver.EtcdServer
 	return err
 }
 
-// awaitPromotion returns once this member is no learner.
 func (m *Member) awaitPromotion(ctx context.Context, server *etcdserver.EtcdServer) error {
 	for lastWarning := time.Now(); server.IsLearner(); {
 		err := errors.New("a region of one member grows to three, and the third has not started")

@@ -67,13 +67,11 @@ type Options struct {
 	Port     *port.Port
 	Identity *certs.Identity // the port's; nil without TLS
 	Logger   *slog.Logger
-	// Quota is what a SpaceManager keeps the store to.
-	Quota int64
+	Quota    int64
 	// Outdated says that Dir is an older copy, whose member must not return to Raft.
 	Outdated bool
 }
 
-// Member is a running etcd member with a client that calls it directly.
 type Member struct {
 	Client *clientv3.Client
 
@@ -256,7 +254,6 @@ func (m *Member) scheme() string {
 
 func (m *Member) url(peer Peer) string { return m.scheme() + "://" + peer.Address }
 
-// AddressOf returns the host and port in a member's URL.
 func AddressOf(url string) string {
 	_, address, _ := strings.Cut(url, "://")
 	return address

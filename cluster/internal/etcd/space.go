@@ -50,7 +50,6 @@ func (u Usage) Limit() int64 { return u.Quota / 4 * 3 }
 // ResumeBelow is where a full store has room again.
 func (u Usage) ResumeBelow() int64 { return u.Quota / 10 * 7 }
 
-// SpaceOptions describes the store that a SpaceManager looks after.
 type SpaceOptions struct {
 	Client *clientv3.Client
 	// Embedded says that Client calls a member in this process. Remote, if set, has the endpoints of all the others.
@@ -100,13 +99,28 @@ func StartSpaceManager(ctx context.Context, opts SpaceOptions) (*SpaceManager, e
 func newSpaceManager(opts SpaceOptions) (*SpaceManager, error) {
 	s := &SpaceManager{SpaceOptions: opts, tasks: tasks.NewGroup(), historyRetention: historyRetention, wake: make(chan struct{}, 1)}
 	s.usage.Store(&Usage{})
-	return s, s.dialMembers()
+	if s.Embedded {
+		s.members = append(s.members, s.Client.Maintenance)
+	}
+	if s.Remote == nil {
+		return s, nil
+	}
+	for _, endpoint := range s.Remote.Endpoints() {
+		conn, err := s.Remote.Dial(endpoint)
+		if err != nil {
+			s.Close()
+			return nil, fmt.Errorf("dialling the metadata member at %s: %w", endpoint, err)
+		}
+		context.AfterFunc(s.tasks.Context(), func() { _ = conn.Close() })
+		// Without the client's own options, a call to a member that is down fails at once.
+		s.members = append(s.members, clientv3.NewMaintenanceFromMaintenanceClient(etcdserverpb.NewMaintenanceClient(conn), nil))
+	}
+	return s, nil
 }
 
 // Close waits for a compaction or defragmentation of this node's member that is under way.
 func (s *SpaceManager) Close() { s.tasks.Stop() }
 
-// Usage returns the last measurement.
 func (s *SpaceManager) Usage() Usage { return *s.usage.Load() }
 
 // UsageAfterCompaction is Usage for a write that can wait. If the store has reached its limit, it waits
@@ -135,7 +149,6 @@ func (s *SpaceManager) RecordWrite(bytes int) {
 // Wake has the store measured at once.
 func (s *SpaceManager) Wake() { tasks.Signal(s.wake) }
 
-// check measures the store, and makes what room it should.
 func (s *SpaceManager) check(ctx context.Context) {
 	members := s.measure(ctx)
 	usage := s.Usage()
@@ -157,7 +170,6 @@ func (s *SpaceManager) check(ctx context.Context) {
 	s.defragment(ctx, members)
 }
 
-// measure publishes what the members say.
 func (s *SpaceManager) measure(ctx context.Context) []memberStatus {
 	written := s.written.Load()
 	members := s.statuses(ctx)
@@ -295,27 +307,6 @@ type memberStatus struct {
 
 func (m memberStatus) alarmed() bool {
 	return slices.ContainsFunc(m.Errors, func(text string) bool { return strings.Contains(text, etcdserverpb.AlarmType_NOSPACE.String()) })
-}
-
-// dialMembers gives the manager a way to each member, for as long as it runs.
-func (s *SpaceManager) dialMembers() error {
-	if s.Embedded {
-		s.members = append(s.members, s.Client.Maintenance)
-	}
-	if s.Remote == nil {
-		return nil
-	}
-	for _, endpoint := range s.Remote.Endpoints() {
-		conn, err := s.Remote.Dial(endpoint)
-		if err != nil {
-			s.Close()
-			return fmt.Errorf("dialling the metadata member at %s: %w", endpoint, err)
-		}
-		context.AfterFunc(s.tasks.Context(), func() { _ = conn.Close() })
-		// Without the client's own options, a call to a member that is down fails at once.
-		s.members = append(s.members, clientv3.NewMaintenanceFromMaintenanceClient(etcdserverpb.NewMaintenanceClient(conn), nil))
-	}
-	return nil
 }
 
 // statuses leaves out the members that do not answer, or whose figures may be far behind.

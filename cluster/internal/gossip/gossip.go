@@ -26,21 +26,18 @@ import (
 // maxInitialMeta leaves room for the figures that a node adds later.
 const maxInitialMeta = memberlist.MetaMaxSize - 128
 
-// Options says who this node is and whom to tell about the others.
 type Options struct {
 	Port    *port.Port
 	Name    string
 	Address string
 	// Lookup resolves the host of Address; DNS does if it is nil. It gives an address or an error.
 	Lookup func(ctx context.Context, network, host string) ([]netip.Addr, error)
-	// Meta is what this node says of itself.
-	Meta []byte
+	Meta   []byte
 	// OnChange gets a node's latest meta, or nil when it has died or left. It must not block.
 	OnChange func(name string, meta []byte)
 	Logger   *slog.Logger
 }
 
-// Pool is one node's part in its region's gossip.
 type Pool struct {
 	opts        Options
 	list        atomic.Pointer[memberlist.Memberlist] // replaced when this node's address changes
@@ -96,7 +93,6 @@ func (p *Pool) move(address netip.AddrPort) (moved bool) {
 	return true
 }
 
-// listen joins the gossip as a node at an address.
 func (p *Pool) listen(self netip.AddrPort) error {
 	opts, transport := p.opts, newTransport(p.opts.Port, net.TCPAddrFromAddrPort(self))
 	// These timings notice a dead node in about a second; the defaults take five to seven.

@@ -74,7 +74,6 @@ func (p *Port) Close() {
 	p.tasks.Stop()
 }
 
-// Listen returns a listener for the connections that ask for the named service.
 func (p *Port) Listen(name string) net.Listener {
 	s := NewListener(p.listener.Addr())
 	p.mu.Lock()
@@ -83,7 +82,6 @@ func (p *Port) Listen(name string) net.Listener {
 	return s
 }
 
-// Dial connects to a service of the named node.
 func (p *Port) Dial(ctx context.Context, address, node, service string) (net.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
 	defer cancel()
@@ -91,7 +89,10 @@ func (p *Port) Dial(ctx context.Context, address, node, service string) (net.Con
 	if err != nil {
 		return nil, err
 	}
-	conn := p.secureOutgoing(socket)
+	conn := socket
+	if p.identity != nil {
+		conn = tlsConn{tls.Client(socket, p.identity.ClientConfig(p.region)), socket} // which shakes hands at the first write
+	}
 	keep := context.AfterFunc(ctx, func() { _ = conn.Close() })
 	var answer string
 	if _, err = fmt.Fprintln(conn, magic+version, service, p.region, p.node, node); err == nil {
@@ -225,7 +226,6 @@ type Listener struct {
 	once   sync.Once
 }
 
-// NewListener returns one that claims to listen at addr.
 func NewListener(addr net.Addr) *Listener {
 	return &Listener{addr: addr, conns: make(chan net.Conn), closed: make(chan struct{})}
 }
@@ -267,14 +267,6 @@ type tlsConn struct {
 }
 
 func (c tlsConn) Close() error { return c.socket.Close() }
-
-// secureOutgoing returns a connection that shakes hands when it is first used.
-func (p *Port) secureOutgoing(socket net.Conn) net.Conn {
-	if p.identity == nil {
-		return socket
-	}
-	return tlsConn{tls.Client(socket, p.identity.ClientConfig(p.region)), socket}
-}
 
 // secureIncoming returns nil unless the caller is a node of this region, or the region has no TLS.
 func (p *Port) secureIncoming(socket net.Conn) net.Conn {

@@ -33,7 +33,6 @@ var (
 // Done receives a call's outcome. The reply is its to keep. It must not block.
 type Done = func(reply []byte, err error)
 
-// Client makes calls to other nodes, over one connection to each.
 type Client struct {
 	dial  func(ctx context.Context, node string) (net.Conn, error)
 	tasks *tasks.Group
@@ -71,8 +70,6 @@ func NewClient(dial func(ctx context.Context, node string) (net.Conn, error), li
 // Close fails the calls under way.
 func (c *Client) Close() { c.tasks.Stop() }
 
-// Send starts a call and never blocks. done runs once, perhaps before Send
-// returns. The parts of the request must never change afterwards.
 func (c *Client) Send(node, method string, request [][]byte, done Done) {
 	if err := c.enqueue(node, method, request, done); err != nil {
 		done(nil, fmt.Errorf("node %s: %w", node, err))

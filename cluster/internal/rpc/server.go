@@ -22,14 +22,12 @@ const (
 	smallRequest = 1 << 10
 )
 
-// Reply answers a request, once. The parts must never change afterwards.
 type Reply = func(err error, parts ...[]byte)
 
 // Handler serves one method. It runs on the connection's goroutine, so it must
 // not block. The request's memory is reused as soon as it replies.
 type Handler = func(request []byte, reply Reply)
 
-// Server answers calls from other nodes.
 type Server struct {
 	tasks    *tasks.Group
 	handlers sync.Map // method name to Handler

@@ -96,7 +96,6 @@ func (t *Table) obsolete(r Record) bool {
 	return false
 }
 
-// Obsolete reports whether the table would drop a record.
 func (t *Table) Obsolete(r Record) bool {
 	t.mu.RLock()
 	defer t.mu.RUnlock()

@@ -52,7 +52,6 @@ type Field struct {
 	Supersedes VersionVector   `json:"after,omitempty"` // the changes to this field that its writer knew of
 }
 
-// Merge combines two states of one record. It is commutative, associative and idempotent.
 func Merge(a, b Record) Record {
 	switch slices.Compare(a.Generation, b.Generation) {
 	case 1:

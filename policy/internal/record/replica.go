@@ -27,7 +27,6 @@ const (
 	timeout = 10 * time.Second
 )
 
-// Replica is one node's view of its region's records, which it reads from memory and writes to the store.
 type Replica struct {
 	Table
 	Clock *hlc.Clock
@@ -224,5 +223,4 @@ func (r *Replica) add(ctx context.Context, records []Record, review func([]Recor
 	return nil
 }
 
-// Revision rises with each commit that the table has taken in whole.
 func (r *Replica) Revision() int64 { return r.revision.Load() }

@@ -203,8 +203,7 @@ func (t *Table) Batch(keys ...string) []byte {
 	return bytes.Join(encodeBatches(records), nil)
 }
 
-// ContainsBatch reports whether merging in a batch would change nothing.
-func (t *Table) ContainsBatch(batch []byte) bool {
+func (t *Table) HasRecords(batch []byte) bool {
 	records, refused := decodeBatch(batch)
 	return refused == nil && len(t.effectiveChanges(records)) == 0
 }
@@ -220,7 +219,6 @@ func (t *Table) Digest() []byte {
 	return digest
 }
 
-// Differences returns batches with every record that the table with that digest may lack.
 func (t *Table) Differences(digest []byte) ([][]byte, error) {
 	if len(digest) > 0 && digest[0] > version {
 		return nil, fmt.Errorf("catalog summary format %d is newer than this binary's %d: upgrade this node", digest[0], version)
@@ -239,7 +237,6 @@ func (t *Table) Differences(digest []byte) ([][]byte, error) {
 	return encodeBatches(records), nil
 }
 
-// Changes returns batches with the records that changed after a sequence number, and the table's current number.
 func (t *Table) Changes(after uint64) (batches [][]byte, latest uint64) {
 	var records []Record
 	t.mu.RLock()
@@ -290,7 +287,6 @@ func decodeBatch(batch []byte) (records []Record, refused error) {
 	return records, refused
 }
 
-// Sequence grows with every change, so what was derived from the table holds while it stays the same.
 func (t *Table) Sequence() uint64 { return t.sequence.Load() }
 
 // Observer is told of a record that a table takes in (sign 1) or lets go of (-1), and of the key of its

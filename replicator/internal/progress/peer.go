@@ -18,7 +18,6 @@ const (
 	fullStateInterval = time.Minute
 )
 
-// Outcome is what a region has made of an update.
 type Outcome byte
 
 const (
@@ -32,7 +31,6 @@ const (
 	Refused
 )
 
-// Response answers an update.
 type Response struct {
 	UpdateID uint64
 	Outcome  Outcome
@@ -55,7 +53,6 @@ type peer struct {
 	resendPauses tasks.Backoff
 	fullSentAt   time.Time
 
-	// hasSubscription says that the peer is known to have the subscription.
 	hasSubscription bool
 	outdated        bool
 	refusal         string
@@ -64,13 +61,11 @@ type peer struct {
 	sendsTo         []string
 }
 
-// inflightUpdate is an update that has not been confirmed.
 type inflightUpdate struct {
-	id   uint64
-	sent time.Time
-	full bool
-	acks storage.SequenceSet
-	// beforeBarrier says that some of it is before the barrier.
+	id            uint64
+	sent          time.Time
+	full          bool
+	acks          storage.SequenceSet
 	beforeBarrier bool
 }
 
@@ -167,7 +162,6 @@ func (s *Subscription) Respond(updateID uint64, outcome Outcome) Response {
 	return Response{UpdateID: updateID, Outcome: outcome, Passed: s.passed, Peers: slices.Sorted(maps.Keys(s.peers))}
 }
 
-// Confirm takes a peer's response.
 func (s *Subscription) Confirm(region string, r Response) {
 	p := s.peers[region]
 	if p == nil || p.inflight == nil || p.inflight.id != r.UpdateID {
@@ -192,7 +186,6 @@ func (s *Subscription) Confirm(region string, r Response) {
 	}
 }
 
-// PeerStatus is how far a peer is with a subscription.
 type PeerStatus struct {
 	// HasSubscription says that the peer knows the subscription, and so keeps the messages that it needs.
 	HasSubscription bool

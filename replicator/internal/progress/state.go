@@ -45,7 +45,6 @@ type Epoch struct {
 	Phase Phase
 }
 
-// Compare orders epochs totally.
 func (e Epoch) Compare(other Epoch) int {
 	return cmp.Or(e.Stamp.Compare(other.Stamp), cmp.Compare(e.Phase, other.Phase))
 }
@@ -139,7 +138,6 @@ func (s *State) Append(dst []byte) []byte {
 	return dst
 }
 
-// Decode reads what State.Append wrote.
 func Decode(data []byte) (*State, error) {
 	f := stored.Read(data)
 	err := format.Check(int(f.Byte()))
@@ -170,7 +168,6 @@ func (r *Response) Append(dst []byte) []byte {
 	return stored.AppendList(codec.AppendMarks(dst, r.Passed), r.Peers, stored.AppendBytes)
 }
 
-// DecodeResponse reads what Response.Append wrote.
 func DecodeResponse(data []byte) (Response, error) {
 	f := stored.Read(data)
 	if err := format.Check(int(f.Byte())); err != nil {

@@ -8,7 +8,6 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// Subscription is one region's copy of a state, and what each peer lacks of it.
 type Subscription struct {
 	region string
 	// receivesOrigin reports whether a peer is ever sent the entries of another region's origin.
@@ -73,12 +72,10 @@ func (s *Subscription) SetPartitions(partitions int) {
 	s.state.Partitions, s.needsFullSave = partitions, true
 }
 
-// Seek makes a live subscription start again at a position.
 func (s *Subscription) Seek(now time.Time, to storage.GlobalPosition) {
 	s.replace(State{Epoch: Epoch{Stamp: s.state.stamp(s.region, now)}, Created: s.state.Created, Start: s.state.before(to)})
 }
 
-// Stop ends replication, and leaves the subscription in every region.
 func (s *Subscription) Stop(now time.Time) {
 	s.replace(State{Epoch: Epoch{s.state.stamp(s.region, now), Stopped}, Start: s.state.Done()})
 }
