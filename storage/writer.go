@@ -39,6 +39,18 @@ func (l *Log) NewAppenderAfter(marks Marks) *Appender {
 	return &Appender{writer: &l.writer, after: marks}
 }
 
+// AppendAndWait returns once the entries are durable.
+func (a *Appender) AppendAndWait(ctx context.Context, entries ...Entry) (err error) {
+	outcomes := make(chan error, len(entries))
+	for _, e := range entries {
+		a.Append(e, func(_ Position, err error) { outcomes <- err })
+	}
+	for i := 0; i < len(entries) && err == nil; i++ {
+		err = tasks.AwaitOutcome(ctx, outcomes)
+	}
+	return err
+}
+
 // Append copies an entry into the log, and never blocks: the caller bounds what it has in flight.
 //
 // done runs once the entry is synced on an ack quorum, or cannot be. It runs in

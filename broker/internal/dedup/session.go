@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/sequence"
-	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -248,24 +247,12 @@ func (s *Session) continuesLocalSequence(m *wire.Metadata, held *storage.Compari
 
 // resetLocalIDs makes the log forget the name's sequence ids, durably.
 func (s *Session) resetLocalIDs(ctx context.Context) error {
-	if err := StoreResets(ctx, s.log, storage.SequenceResetEntry(s.Name, -1, -1, 0)); err != nil {
+	if err := s.log.NewAppender().AppendAndWait(ctx, storage.SequenceResetEntry(s.Name, -1, -1, 0)); err != nil {
 		return err
 	}
 	filter, err := New(ctx, &s.log.Producers, s.ProducerInfo)
 	if err == nil {
 		s.filter, s.localIDsReset = filter, true
-	}
-	return err
-}
-
-// StoreResets appends entries that [storage.SequenceResetEntry] has made, and waits until they are durable.
-func StoreResets(ctx context.Context, log *storage.Log, resets ...storage.Entry) (err error) {
-	outcomes, appender := make(chan error, len(resets)), log.NewAppender()
-	for _, reset := range resets {
-		appender.Append(reset, func(_ storage.Position, err error) { outcomes <- err })
-	}
-	for i := 0; i < len(resets) && err == nil; i++ {
-		err = tasks.AwaitOutcome(ctx, outcomes)
 	}
 	return err
 }

@@ -53,8 +53,7 @@ type PolicyLog struct {
 	logLock chan struct{}
 	next    int64 // the first entry that has not been merged
 	// missing are those before it that have no sound copy.
-	missing []indexRange
-	// changesSinceSnapshot counts the changes since the last snapshot.
+	missing              []indexRange
 	changesSinceSnapshot int
 	firstChangeAt        time.Time
 	snapshotPeers        []string
@@ -205,19 +204,10 @@ func (pl *PolicyLog) append(ctx context.Context, entries ...storage.Entry) error
 			return fmt.Errorf("writing to %s: %w", TopicOf(pl.namespace), err)
 		}
 	}
-	appender, outcomes := pl.log.NewAppender(), make(chan error, len(entries))
-	for _, e := range entries {
-		appender.Append(e, func(_ storage.Position, err error) { outcomes <- err })
-	}
-	for range entries {
-		select {
-		case err := <-outcomes:
-			if err != nil {
-				return fmt.Errorf("writing to %s: %w", TopicOf(pl.namespace), err)
-			}
-		case <-ctx.Done():
-			return errClosed
-		}
+	if err := pl.log.NewAppender().AppendAndWait(ctx, entries...); ctx.Err() != nil {
+		return errClosed
+	} else if err != nil {
+		return fmt.Errorf("writing to %s: %w", TopicOf(pl.namespace), err)
 	}
 	return nil
 }

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/geminga-mq/geminga/broker/internal/dedup"
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/rules"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
@@ -258,7 +257,7 @@ func adoptProducerState(ctx context.Context, t *topic.Topic, state producerState
 		}
 		resets = append(resets, storage.SequenceResetEntry(name, last, highest, state.Published[name]))
 	}
-	if err := dedup.StoreResets(ctx, log, resets...); err != nil {
+	if err := log.NewAppender().AppendAndWait(ctx, resets...); err != nil {
 		return errcode.Unavailable.Errorf("storing the sequence ids of the producers of %s: %v", t.Name(), err)
 	}
 	return t.Producers().RaiseEpoch(ctx, state.Epoch)
