@@ -62,7 +62,6 @@ func NewConnLimiter(protocol string, limits Limits, logger *slog.Logger) *ConnLi
 	return l
 }
 
-// Ticket is the result of admitting one connection.
 type Ticket struct {
 	// Refusal, if set, is to be told to the client in answer to whatever it asks first.
 	Refusal error

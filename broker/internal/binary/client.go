@@ -60,7 +60,6 @@ func newClient(s *Server, socket net.Conn) *client {
 	}
 }
 
-// serve runs the connection to its end.
 func (c *client) serve() {
 	var writer sync.WaitGroup
 	writer.Go(c.conn.writeLoop)
@@ -81,7 +80,7 @@ func (c *client) readLoop() error {
 	if err := c.handshake(frames); err != nil {
 		return err
 	}
-	frames.SetLimit(c.server.options.MaxMessageSize + wire.FrameOverhead)
+	frames.Limit = c.server.options.MaxMessageSize + wire.FrameOverhead
 	frames.Admit = c.admitLargeFrame
 	defer c.intake.releaseLargeFrame(frames)
 	defer c.intake.uncork()
@@ -142,7 +141,10 @@ func (c *client) handshake(frames *wire.Reader) error {
 	if err := frame.Decode(&command); err != nil {
 		return err
 	}
-	c.conn.describeClient(&command)
+	c.conn.clientVersion = command.GetClientVersion()
+	c.conn.protocol = min(command.GetProtocol(), protocolVersion)
+	c.conn.needsResubscribe = listensWhileSubscribing(c.conn.clientVersion)
+	c.conn.supportsAuthRefresh = command.GetFeatures().GetRefreshesCredentials()
 	var signedIn *login
 	err = cmp.Or(c.conn.admissionErr, checkLabel("client version", c.conn.clientVersion))
 	if err == nil {

@@ -69,13 +69,6 @@ func newConn(socket net.Conn, keepAlive time.Duration, credit *creditPool, logge
 	return c
 }
 
-func (c *conn) describeClient(command *pb.Connect) {
-	c.clientVersion = command.GetClientVersion()
-	c.protocol = min(command.GetProtocol(), protocolVersion)
-	c.needsResubscribe = listensWhileSubscribing(c.clientVersion)
-	c.supportsAuthRefresh = command.GetFeatures().GetRefreshesCredentials()
-}
-
 func (c *conn) writeLoop() {
 	err := c.out.run()
 	// Closing a socket that has unread input resets it, and the client may

@@ -38,7 +38,6 @@ func (ks *consumerTable) flow(frame wire.Frame) error {
 	return nil
 }
 
-// Deliver sends MESSAGE.
 func (k *consumer) Deliver(d dispatch.Delivery) bool {
 	if k.seeks.Load() > 0 || k.startGate.holdsBack() {
 		return false
@@ -254,7 +253,6 @@ func (k *consumer) noteAck() {
 	}
 }
 
-// noteReading opens the gate.
 func (k *consumer) noteReading() {
 	if k.startGate.stage.Swap(reading) > awaitingEntry {
 		k.attached.Drained()

@@ -89,7 +89,6 @@ func (in *intake) sendsSlowly() bool {
 	return in.ticksSince > slowSenderTicks
 }
 
-// reservePublishBuffer makes room for a message of this size.
 func (in *intake) reservePublishBuffer(a *tenantUsage, size int) error {
 	cost := costWithin(in.inFlightLimit, size)
 	withinShare := in.inFlight.TryAcquire(cost)

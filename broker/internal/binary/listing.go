@@ -100,21 +100,17 @@ func (l *topicLister) watchTopics(command *pb.Watch) {
 		w.close()
 		l.conn.fail(command.GetRequest(), err)
 	}
-	if err := l.addWatcher(w); err != nil {
+	l.mu.Lock()
+	if former := l.entries[w.id]; former != nil {
+		former.stop()
+	}
+	err := l.put(w.id, w)
+	l.mu.Unlock()
+	if err != nil {
 		fail(err)
 		return
 	}
 	l.requests.run(w.permission, fail, func(context.Context) error { return w.start(ctx, command) })
-}
-
-// addWatcher replaces one of the same id.
-func (l *topicLister) addWatcher(w *topicListWatcher) error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if former := l.entries[w.id]; former != nil {
-		former.stop()
-	}
-	return l.put(w.id, w)
 }
 
 func (w *topicListWatcher) close() {

@@ -53,7 +53,6 @@ const (
 	flowTimeout = time.Second
 )
 
-// subscribeReason says why a consumer sends SUBSCRIBE.
 type subscribeReason uint8
 
 const (

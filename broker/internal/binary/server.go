@@ -98,7 +98,7 @@ func Serve(listeners []net.Listener, o Options) *Server {
 }
 
 func (s *Server) accept(ctx context.Context, listener net.Listener) {
-	for {
+	for ctx.Err() == nil {
 		socket, err := listener.Accept()
 		switch {
 		case err == nil:
@@ -108,9 +108,7 @@ func (s *Server) accept(ctx context.Context, listener net.Listener) {
 		default:
 			// Most likely there are no file descriptors left, which passes.
 			s.options.Logger.Warn("cannot accept a client", "error", err)
-			if !tasks.Sleep(ctx, acceptRetryDelay) {
-				return
-			}
+			tasks.Sleep(ctx, acceptRetryDelay)
 		}
 	}
 }
@@ -186,21 +184,18 @@ var (
 	errSlowSender = errors.New("it sends a large frame too slowly, and others need the memory (memoryBudget)")
 )
 
-// shedSlowClients closes the connections that keep others from the node's buffers.
 func (s *Server) shedSlowClients(context.Context) {
 	s.publishBudget.tick()
 	sendersWait := s.frameBudget.tick()
 	s.deliveryCredit.grantQueued(0) // the pool may have grown
-	_, readersWait := s.deliveryCredit.state()
-	if !sendersWait && !readersWait {
+	if _, readersWait := s.deliveryCredit.state(); readersWait {
+		s.shedSlowReaders()
+	}
+	if !sendersWait {
 		return
 	}
-	clients := s.connected()
-	if readersWait {
-		s.shedSlowReaders(clients)
-	}
-	for _, c := range clients {
-		if sendersWait && c.intake.sendsSlowly() {
+	for _, c := range s.connected() {
+		if c.intake.sendsSlowly() {
 			s.shed(c.conn, errSlowSender)
 		}
 	}
@@ -216,13 +211,13 @@ func (s *Server) shed(c *conn, why error) {
 
 // shedSlowReaders closes connections until the slow ones hold no more than a quarter of the credit.
 // Those nearest to their end stay, so that some always finish.
-func (s *Server) shedSlowReaders(clients []*client) {
+func (s *Server) shedSlowReaders() {
 	type reader struct {
 		*conn
 		held, ticks int
 	}
 	var slow []reader
-	for _, c := range clients {
+	for _, c := range s.connected() {
 		if held, ticks := c.conn.out.tick(); ticks > slowReaderTicks {
 			slow = append(slow, reader{c.conn, held, ticks})
 		}
@@ -237,7 +232,6 @@ func (s *Server) shedSlowReaders(clients []*client) {
 	}
 }
 
-// Collectors returns the metrics of the server's buffers.
 func (s *Server) Collectors() []prometheus.Collector {
 	return []prometheus.Collector{
 		prom.Gauge("geminga_publish_buffer_bytes", "Size of the messages that were received and are not yet durable.", s.publishBudget.inUse),

@@ -49,7 +49,6 @@ type session struct {
 
 func (s *session) identity() auth.Identity { return s.login.Load().currentIdentity() }
 
-// stop ends the wait for expiry.
 func (s *session) stop() {
 	if s.expiry != nil {
 		s.expiry.Stop()
@@ -179,10 +178,8 @@ type requiredPermission struct {
 
 func mayList(namespace string) requiredPermission {
 	name, err := names.ParseNamespace(namespace)
-	return requiredPermission{
-		func(c *policy.Catalog, who auth.Identity) bool { return c.Permissions.MayList(who, name) },
-		names.Topic{Namespace: name}, "list the topics of", name, errcode.InvalidTopicName.Wrap(err),
-	}
+	granted := func(c *policy.Catalog, who auth.Identity) bool { return c.Permissions.MayList(who, name) }
+	return requiredPermission{granted, names.Topic{Namespace: name}, "list the topics of", name, errcode.InvalidTopicName.Wrap(err)}
 }
 
 func mayLookUp(topic string) requiredPermission {
@@ -198,12 +195,10 @@ func may(topic, verb string, anyOf ...policy.Action) requiredPermission {
 
 func maySubscribe(topic, subscription string) requiredPermission {
 	name, err := parseTopic(topic)
-	return requiredPermission{
-		func(c *policy.Catalog, who auth.Identity) bool {
-			return c.Permissions.MaySubscribe(who, name, subscription)
-		},
-		name, fmt.Sprintf("consume as subscription %.200q from", subscription), name, err,
+	granted := func(c *policy.Catalog, who auth.Identity) bool {
+		return c.Permissions.MaySubscribe(who, name, subscription)
 	}
+	return requiredPermission{granted, name, fmt.Sprintf("consume as subscription %.200q from", subscription), name, err}
 }
 
 // watchPermissions applies changes of grants and credentials to the clients that are already connected.

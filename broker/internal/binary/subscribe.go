@@ -84,17 +84,9 @@ func (ks *consumerTable) newConsumer(command *pb.Subscribe) *consumer {
 	}
 }
 
-var modes = map[pb.Subscribe_Mode]dispatch.Mode{
-	pb.Subscribe_EXCLUSIVE:  dispatch.Exclusive,
-	pb.Subscribe_SHARED:     dispatch.Shared,
-	pb.Subscribe_FAILOVER:   dispatch.Failover,
-	pb.Subscribe_KEY_SHARED: dispatch.KeyShared,
-}
-
 func checkSubscribe(command *pb.Subscribe) error {
-	mode, known := modes[command.GetMode()]
-	switch {
-	case !known:
+	switch mode := dispatch.Mode(command.GetMode()); {
+	case pb.Subscribe_Mode_name[int32(command.GetMode())] == "":
 		return notSupported(fmt.Sprintf("subscription type %d is", command.GetMode()))
 	case command.GetCompacted() && mode.IsShared():
 		return errcode.NotAllowed.Errorf("a %v subscription cannot read compacted", mode)
@@ -106,9 +98,8 @@ func checkSubscribe(command *pb.Subscribe) error {
 func startOf(command *pb.Subscribe) topic.StartPosition {
 	switch {
 	case command.GetRollbackSeconds() > 0:
-		return topic.StartPosition{
-			Time: time.Now().Add(-time.Duration(min(command.GetRollbackSeconds(), maxRollback)) * time.Second),
-		}
+		rollback := time.Duration(min(command.GetRollbackSeconds(), maxRollback)) * time.Second
+		return topic.StartPosition{Time: time.Now().Add(-rollback)}
 	case command.Start != nil:
 		return topic.StartPosition{Position: positionOf(command.Start)}
 	case command.GetFromEarliest():
@@ -202,10 +193,9 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 	attached, err := k.subscribeFromLatest(ctx, t, topic.SubscribeOptions{
 		Subscription: command.GetSubscription(), Durable: command.GetDurable(),
 		Replicated: command.GetReplicated(), Start: startOf(command), Compacted: command.GetCompacted(),
-		Properties: propertyMap(command.GetSubscriptionProperties()), IDs: ids,
-		History: ks.conn.attachHistoryFor(reason), NamesStart: command.Start != nil,
+		Properties: propertyMap(command.GetSubscriptionProperties()), IDs: ids, NeedsEpoch: ks.conn.needsEpoch(command, reason),
 		ConsumerOptions: dispatch.ConsumerOptions{
-			Name: command.GetName(), Mode: modes[command.GetMode()], Priority: command.GetPriority(), Keys: keysOf(command),
+			Name: command.GetName(), Mode: dispatch.Mode(command.GetMode()), Priority: command.GetPriority(), Keys: keysOf(command),
 			Epoch: command.GetEpoch(), Client: ks.describe(command.GetProperties()), Sink: k,
 		},
 	})
@@ -244,7 +234,6 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 	return err
 }
 
-// attached returns the attached consumer of that id, or nil.
 func (ks *consumerTable) attached(id uint64) *consumer {
 	ks.mu.Lock()
 	defer ks.mu.Unlock()
@@ -344,14 +333,13 @@ func (k *consumer) sendActive(active bool) {
 
 func (k *consumer) Alive(ctx context.Context) bool { return k.conn.probeLiveness(ctx) }
 
-func (c *conn) attachHistoryFor(reason subscribeReason) topic.AttachHistory {
-	switch {
-	case !c.needsResubscribe:
-		return topic.MayHaveMoved
-	case reason == firstSubscribe:
-		return topic.FirstAttach
+// needsEpoch reports whether a consumer may have had higher ids in another region. Most clients do not show whether
+// they are reconnecting. A reader that names its start needs none, since that id gives it.
+func (c *conn) needsEpoch(command *pb.Subscribe, reason subscribeReason) bool {
+	if command.GetDurable() {
+		return reason != firstSubscribe || !c.needsResubscribe
 	}
-	return topic.Reconnected
+	return reason != firstSubscribe && command.Start == nil
 }
 
 // keysOf returns the keys that a SUBSCRIBE asks for. Clients also send this

@@ -110,7 +110,6 @@ func originalOf(originals []storage.OriginalRef, at int) (original messagePositi
 	return original, false
 }
 
-// latestMessage is the latest message of a key.
 type latestMessage struct {
 	messagePosition
 	version version

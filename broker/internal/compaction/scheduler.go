@@ -232,7 +232,6 @@ func (c *Scheduler) Due(threshold int64, now time.Time) bool {
 	return c.dueGoal(threshold, now).below > 0
 }
 
-// StartIfDue starts that compaction.
 func (c *Scheduler) StartIfDue(threshold int64, now time.Time) error {
 	if due := c.dueGoal(threshold, now); due.below > 0 {
 		return c.start(due)

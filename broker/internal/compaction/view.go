@@ -120,7 +120,6 @@ func latestResends(ctx context.Context, read []storage.Entry) (latestByKey, []st
 	return latest, read, nil
 }
 
-// Footprint returns about how many bytes of memory the view's tables take.
 func (v *View) Footprint() int64 { return keyCost * v.keys.Load() }
 
 // filterEntry removes the messages of an entry that an earlier one supersedes, or a later one that the subscription has

@@ -35,7 +35,6 @@ const (
 	maxRewrittenSize = 1 << 20
 )
 
-// Outcome says what became of an entry.
 type Outcome int
 
 const (

@@ -45,7 +45,6 @@ func setOf(ids []int64) *sequence.Set {
 	return set
 }
 
-// PublishTime returns the time in an entry's metadata.
 func (Format) PublishTime(e *storage.Entry) int64 {
 	if millis, ok := wire.PublishTime(e.Data); ok {
 		return millis
@@ -63,7 +62,6 @@ func idsInside(ctx context.Context, data []byte) ([]int64, error) {
 	return b.SequenceIDs(), nil
 }
 
-// consecutive returns so many ids from the first.
 func consecutive(first int64, count int32) sequence.Range {
 	return sequence.Range{First: first, Last: first + min(int64(count)-1, math.MaxInt64-max(first, 0))}
 }
@@ -118,15 +116,15 @@ func (Format) Digests(ctx context.Context, e *storage.Entry) ([]storage.Digest, 
 
 // digestOfEntry returns nothing for an entry whose metadata cannot be read.
 func digestOfEntry(data []byte) []storage.Digest {
-	var digests []storage.Digest
-	if h, err := batch.ReadHeader(data); err == nil {
-		d := storage.Digest{ID: int64(h.Sequence), Sum: sum(&h.Message, h.PlainSize+1), Opaque: h.Encrypted || h.Chunks < 2}
-		if h.Chunks > 1 {
-			d.Chunk, d.Chunks = int32(h.Chunk), int32(h.Chunks)
-		}
-		digests = append(digests, d)
+	h, err := batch.ReadHeader(data)
+	if err != nil {
+		return nil
 	}
-	return digests
+	d := storage.Digest{ID: int64(h.Sequence), Sum: sum(&h.Message, h.PlainSize+1), Opaque: h.Encrypted || h.Chunks < 2}
+	if h.Chunks > 1 {
+		d.Chunk, d.Chunks = int32(h.Chunk), int32(h.Chunks)
+	}
+	return []storage.Digest{d}
 }
 
 func sum(m *batch.Message, wholeSize uint64) uint64 {

@@ -199,7 +199,6 @@ func (s *Subscription) CheckAckState(now time.Time) (paused bool) {
 	return paused
 }
 
-// AckState describes the memory that a subscription's acks take.
 type AckState struct {
 	Bytes   int64
 	Paused  bool

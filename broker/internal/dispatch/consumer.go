@@ -148,6 +148,3 @@ func (c *Consumer) Evict() {
 		c.Sink.Evicted()
 	}
 }
-
-// Since returns when the consumer joined.
-func (c *Consumer) Since() time.Time { return c.Client.Since }

@@ -8,7 +8,7 @@ import (
 	"sort"
 )
 
-// Mode says how a subscription spreads its messages over its consumers.
+// Mode says how a subscription spreads its messages over its consumers, by its number in the protocol.
 type Mode uint8
 
 const (
@@ -223,7 +223,6 @@ func (c *core) demand(enough int64) (messages int64) {
 	return messages
 }
 
-// noDemand reports whether nobody would take anything now.
 func (c *core) noDemand() bool { return c.demand(1) == 0 }
 
 // pick returns who should get the current entry. Failing that, it returns the wait queue

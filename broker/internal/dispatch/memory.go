@@ -121,7 +121,6 @@ func PropertiesFootprint(properties map[string]string) (bytes int64) {
 	return bytes
 }
 
-// Footprint returns about how many bytes of memory the consumer will take.
 func (o ConsumerOptions) Footprint() int64 {
 	return o.Client.Footprint(o.Name) + rangeCost*int64(len(o.Keys.Ranges))
 }

@@ -70,21 +70,16 @@ func (s *Subscription) pump(ctx context.Context) {
 		entries, err := s.reading.Read(readCtx, from, count, readBytes)
 		cancel()
 		if err == nil {
-			s.deliverPaced(ctx, entries)
+			// The entries stay in hand while a rate holds them back, so that they are read only once.
+			for rest, pause := s.deliver(entries); pause > 0 && tasks.Sleep(ctx, pause); {
+				rest, pause = s.deliver(rest)
+			}
 			retries.Reset()
 		} else if ctx.Err() == nil {
 			pause := retries.Next()
 			s.Logger.Warn("delivery waits for an entry that cannot be read", "index", from, "retry", pause, "error", err)
 			tasks.Sleep(ctx, pause)
 		}
-	}
-}
-
-// deliverPaced keeps the entries in hand while a rate holds them back, so that they are read only once.
-func (s *Subscription) deliverPaced(ctx context.Context, entries []storage.Entry) {
-	rest, pause := s.deliver(entries)
-	for pause > 0 && tasks.Sleep(ctx, pause) {
-		rest, pause = s.deliver(rest)
 	}
 }
 

@@ -111,7 +111,6 @@ type meterWindows struct {
 
 type meterCounts struct{ messages, bytes int64 }
 
-// Reading is what a Meter shows.
 type Reading struct {
 	Messages, Bytes       int64
 	MessageRate, ByteRate float64 // per second

@@ -302,10 +302,3 @@ func (s *Subscription) SetLease(l Lease) {
 	s.core.lease = l
 	s.wakePump()
 }
-
-// AnnounceEnd tells the consumers that the topic is terminated, and that they have acked all of it.
-func (s *Subscription) AnnounceEnd() {
-	for _, c := range s.Members() {
-		c.Sink.EndOfTopic()
-	}
-}

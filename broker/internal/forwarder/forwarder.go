@@ -37,7 +37,6 @@ const (
 
 var forwardFormat = stored.Format{Name: "forwarded message", Version: 1}
 
-// Topics are this node's topics.
 type Topics interface {
 	// DeliverForwarded gives a message to its topic, and reports false if that is not loaded here.
 	DeliverForwarded(name names.Topic, message []byte) bool

@@ -127,7 +127,6 @@ func (c *codec) idOf(index int64, position storage.Position, n entryKey, epoch i
 	return portableID{order: orderOf(max(epoch, position.LedgerNumber()), index), logTag: c.logTag, entryKey: n, adjust: unadjusted}
 }
 
-// keyAt returns the key of the entry at an index.
 func (c *codec) keyAt(index int64) entryKey {
 	last, found := c.log.Sequences.NumberedAt(index)
 	if !found || index-last.Index >= epochSpan {

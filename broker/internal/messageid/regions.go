@@ -58,9 +58,6 @@ type clockMessage struct {
 	Owner string `json:"owner,omitempty"`
 }
 
-// TopicFinder returns the ids of a topic, or the name of the node that owns it, or neither if the region has no such topic.
-type TopicFinder func(ctx context.Context, topic string) (ids *Topic, owner string, err error)
-
 // Regions is a broker's part in keeping ids in order across regions: their common clock, and the questions about what each has given out.
 type Regions struct {
 	region string
@@ -93,8 +90,8 @@ func StartRegions(ctx context.Context, node *cluster.Node, links *geo.Links, log
 
 func (r *Regions) key() string { return keyPrefix + r.node.Self().Name }
 
-// Serve answers the other regions.
-func (r *Regions) Serve(find TopicFinder) {
+// Serve answers the other regions. find returns the ids of a topic, or the node that owns it, or neither if there is none.
+func (r *Regions) Serve(find func(ctx context.Context, topic string) (ids *Topic, owner string, err error)) {
 	r.tasks.OnStop(geo.HandleRPC(r.links, subject, func(ctx context.Context, question clockMessage) (answer clockMessage, err error) {
 		r.observe(question)
 		var t *Topic

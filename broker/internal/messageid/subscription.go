@@ -28,7 +28,6 @@ type Subscription struct {
 	seeker string
 }
 
-// Subscription returns the ids of a cursor's consumers.
 func (t *Topic) Subscription(cursor *storage.Cursor) *Subscription {
 	return &Subscription{topic: t, cursor: cursor}
 }

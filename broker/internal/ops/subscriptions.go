@@ -136,7 +136,7 @@ func (o *Subscriptions) move(ctx context.Context, caller adminrpc.Caller, s Subs
 
 func (o *Subscriptions) ResetToTime(ctx context.Context, caller adminrpc.Caller, s Subscription, millis int64) error {
 	return o.changeEach(ctx, caller, s, call(ResetToTimeRoute, s.Name, millis), func(t *topic.Topic) error {
-		return t.Subscriptions().ResetToTime(ctx, s.Name, max(0, millis))
+		return t.Subscriptions().ResetTo(ctx, s.Name, topic.Target{Time: time.UnixMilli(max(0, millis))})
 	})
 }
 

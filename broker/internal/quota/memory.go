@@ -39,8 +39,7 @@ type Footprint struct {
 	closed   bool
 	objects  memory.Charge // the topic, its subscriptions and its clients
 	logState memory.Charge
-	// stopped is why the log's state may not grow, or nil.
-	stopped atomic.Pointer[error]
+	stopped  atomic.Pointer[error]
 	// namesStopped says that deduplication is to remember no further producer.
 	namesStopped atomic.Bool
 }
@@ -219,7 +218,6 @@ func MetadataSpaceError(what string, err error) error {
 		return nil
 	case errors.Is(err, cluster.ErrFull):
 		return errcode.Exceeded.Errorf("%s cannot be created: %v", what, err)
-	default:
-		return errcode.Unavailable.Errorf("%s cannot be created yet: %v", what, err)
 	}
+	return errcode.Unavailable.Errorf("%s cannot be created yet: %v", what, err)
 }

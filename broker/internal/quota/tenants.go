@@ -35,9 +35,7 @@ type usage struct {
 
 // Topic is a loaded topic, as its tenant's quota needs it.
 type Topic interface {
-	// Stored returns the bytes that count against the quota, and whether a peer region has yet to get some.
 	Stored() (bytes int64, unreplicated bool)
-	// EvictIfRefused closes its producers, if they would not be let in now.
 	EvictIfRefused()
 }
 

@@ -377,16 +377,14 @@ func (r *Registry) loadInBackground(ctx context.Context, name names.Topic, lease
 
 // retryLoad repeats an attempt until it succeeds or the lease ends.
 func (r *Registry) retryLoad(ctx context.Context, lease *cluster.BundleLease, attempt func() error) {
-	for pauses := (tasks.Backoff{Min: minRetryDelay, Max: maxRetryDelay}); ; {
+	for pauses := (tasks.Backoff{Min: minRetryDelay, Max: maxRetryDelay}); ctx.Err() == nil; {
 		err := attempt()
 		if err == nil || lease.Ended() || ctx.Err() != nil {
 			return
 		}
 		pause := pauses.Next()
 		r.Logger.Warn("a topic cannot be loaded yet", "retry", pause, "error", err)
-		if !tasks.Sleep(ctx, pause) {
-			return
-		}
+		tasks.Sleep(ctx, pause)
 	}
 }
 

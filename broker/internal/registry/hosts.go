@@ -27,7 +27,6 @@ const maxConcurrentLoads = 32
 // but more often than the balancer moves bundles.
 const activityAgePerTopic, maxActivityAge = time.Millisecond, 3 * time.Second
 
-// bundleHost is the registry as bundle ownership sees it.
 type bundleHost struct{ *Registry }
 
 func (h bundleHost) Bundles(namespace string) int {
@@ -157,7 +156,6 @@ func (r *Registry) placementOf(ctx context.Context, name names.Topic) (p storage
 	return r.Rules.Schema(name, own).Placement, true, nil
 }
 
-// eventsHost is the registry as topic policies see it.
 type eventsHost struct{ *Registry }
 
 func (h eventsHost) PolicyLog(ctx context.Context, namespace names.Namespace) (*events.PolicyLog, string, error) {
@@ -189,7 +187,6 @@ func (h eventsHost) Apply(namespace names.Namespace, changed func(topic string) 
 	}
 }
 
-// forwarderHost is the registry as the messages of non-persistent topics from other regions see it.
 type forwarderHost struct{ *Registry }
 
 func (h forwarderHost) DeliverForwarded(name names.Topic, message []byte) bool {
@@ -208,7 +205,6 @@ func (h forwarderHost) OwnerElsewhere(ctx context.Context, name names.Topic) (no
 	return owner.Name, err == nil && lease == nil
 }
 
-// findIDs is a messageid.TopicFinder.
 func (r *Registry) findIDs(ctx context.Context, name string) (*messageid.Topic, string, error) {
 	t, owner, err := r.LoadForRegion(ctx, name)
 	if t == nil {

@@ -50,7 +50,6 @@ func (r *Registry) Open(ctx context.Context, name names.Topic, create bool) (*to
 
 type superuserKey struct{}
 
-// ForSuperuser marks a context as that of a superuser's call.
 func ForSuperuser(ctx context.Context) context.Context {
 	return context.WithValue(ctx, superuserKey{}, true)
 }

@@ -68,7 +68,6 @@ type Options struct {
 	MaxTopics, MaxSubscriptions int
 }
 
-// Registry holds the topics that this node owns.
 type Registry struct {
 	Options
 	env            *topic.Env
@@ -137,7 +136,6 @@ func (r *Registry) Close(ctx context.Context) {
 	r.tasks.Stop()
 }
 
-// Ownership returns the region's record of who owns which bundle.
 func (r *Registry) Ownership() *cluster.Ownership { return r.ownership }
 
 // Locate returns the node that owns a topic, whether or not the topic exists.
@@ -183,7 +181,6 @@ func (r *Registry) handleOf(name names.Topic) *topicHandle {
 	return r.handles.get(name)
 }
 
-// openHandles returns the handles of the open topics of some namespaces.
 func (r *Registry) openHandles(wanted func(names.Namespace) bool) []*topicHandle {
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -83,7 +83,6 @@ type Rules struct {
 // keepEverything is the retention of a topic from which nothing may be deleted.
 var keepEverything = policy.Retention{Minutes: -1, Megabytes: -1}
 
-// Compile returns the rules for some settings.
 func Compile(s Settings) *Rules {
 	p := s.Policies
 	if s.PoliciesLost {
@@ -161,7 +160,6 @@ func (r *Rules) Equal(other *Rules) bool {
 	return a.Failover.Lease == b.Failover.Lease && reflect.DeepEqual(a, b)
 }
 
-// Placement says where a topic's ledgers may go.
 func Placement(p policy.Policies, isolation policy.Isolation) storage.Placement {
 	return storage.Placement{AckQuorum: valueOf(p.Persistence).AckQuorum, Bookies: isolation.Bookies, Policy: isolation.Policy}
 }
@@ -181,7 +179,6 @@ func scale(limit, unit int64) int64 {
 	return limit * unit
 }
 
-// ErrNotServed is the refusal of a region that does not serve a namespace.
 func ErrNotServed(namespace names.Namespace, region string) error {
 	return errcode.NotAllowed.Errorf("namespace %s is not served in region %s", namespace, region)
 }
@@ -212,7 +209,6 @@ func (q BacklogQuota[T]) Code() errcode.Code {
 // DispatchRates are the policies that may be relative to the inbound rate.
 type DispatchRates struct{ Topic, Subscription, Replicator policy.Rate }
 
-// Relative reports whether any of them is.
 func (d DispatchRates) Relative() bool {
 	return d.Topic.Relative || d.Subscription.Relative || d.Replicator.Relative
 }
@@ -271,8 +267,7 @@ type Topic struct {
 	Name names.Topic
 	Own  events.TopicPolicies
 	// ReadOnly says why a topic that was deleted in another region is kept here, if it is.
-	ReadOnly string
-	// PoliciesLost says that some of the namespace's topic policies cannot be read.
+	ReadOnly     string
 	PoliciesLost bool
 }
 
@@ -334,7 +329,6 @@ func (r *Resolver) Resolve(t Topic) *Rules {
 	return Compile(s)
 }
 
-// Forget frees what is remembered of a namespace.
 func (r *Resolver) Forget(name names.Namespace) {
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -26,7 +26,6 @@ type backlog struct {
 	oldestInBacklog, oldestUnacked, oldestUnexpired timedIndex
 }
 
-// needsCheck reports whether check may have something to do.
 func (b *backlog) needsCheck(r *rules.Rules) bool {
 	if r.TTL > 0 || r.SizeQuota.Limit > 0 || r.AgeQuota.Limit > 0 {
 		if _, end := b.log.Bounds(); b.start(r) < end {

@@ -21,18 +21,6 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// AttachHistory is what is known of where a consumer has been.
-type AttachHistory uint8
-
-const (
-	// MayHaveMoved is for a client that does not show whether it is reconnecting. Most do not.
-	MayHaveMoved AttachHistory = iota
-	// FirstAttach has never been attached.
-	FirstAttach
-	// Reconnected has been attached, here or elsewhere.
-	Reconnected
-)
-
 type SubscribeOptions struct {
 	dispatch.ConsumerOptions
 	Replicated   bool // true turns replication on, and false leaves it as it is
@@ -42,13 +30,10 @@ type SubscribeOptions struct {
 	Compacted    bool              // read the compacted ledger as far as it goes
 	Properties   map[string]string // of the subscription
 
-	IDs     messageid.ConsumerOptions // but for Epoch and Compacted
-	History AttachHistory
-	// NamesStart says that the client names its place again whenever it reconnects, as a reader does.
-	NamesStart bool
+	IDs        messageid.ConsumerOptions // but for Epoch and Compacted
+	NeedsEpoch bool                      // to keep its message ids from going down
 }
 
-// Consumer is a consumer of one of a topic's subscriptions.
 type Consumer struct {
 	*dispatch.Consumer
 	IDs   *messageid.View
@@ -66,7 +51,9 @@ func (s *Subscriptions) Subscribe(ctx context.Context, o SubscribeOptions) (*Con
 	if !s.name.Persistent {
 		o.Durable, o.Replicated, o.Start = false, false, StartPosition{Position: Latest}
 	}
-	o.IDs.Epoch = s.epochFor(ctx, &o)
+	if o.NeedsEpoch {
+		o.IDs.Epoch = s.ids.EpochNeeded(ctx, o.Subscription, o.Durable)
+	}
 	for {
 		consumer, err := s.subscribe(ctx, o)
 		busy, ok := errors.AsType[*dispatch.ConflictError](err)
@@ -158,15 +145,6 @@ func (s *Subscriptions) join(o SubscribeOptions, fresh bool) (*Consumer, error) 
 		sub.properties.CompareAndSwap(nil, new(o.Properties))
 	}
 	return &Consumer{Consumer: consumer, set: s, sub: sub, reads: s.messages.readable(o.View)}, nil
-}
-
-// epochFor returns the epoch that keeps a consumer's message ids from going down. A reader that names its start needs
-// none, since that id gives it.
-func (s *Subscriptions) epochFor(ctx context.Context, o *SubscribeOptions) int64 {
-	if o.History == FirstAttach || !o.Durable && (o.History != Reconnected || o.NamesStart) {
-		return 0
-	}
-	return s.ids.EpochNeeded(ctx, o.Subscription, o.Durable)
 }
 
 // prepare gives a consumer that has just joined the replication that it asks for, and its ids. changeLock is held.
@@ -295,7 +273,6 @@ type Progress struct {
 	AckedThrough storage.Position
 }
 
-// Progress returns the end of the topic, and how far the subscription has come.
 func (c *Consumer) Progress(ctx context.Context) (Progress, error) {
 	progress := Progress{Last: Earliest, BatchIndex: -1, AckedThrough: c.IDs.IDOf(c.reads.PositionOf(c.sub.cursor.Floor() - 1))}
 	entry, err := c.set.messages.lastEntry(ctx, unseenLog{c.reads, c.set.log, c.IDs})

@@ -12,7 +12,7 @@ import (
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
-// Access says whether a producer shares its topic with others.
+// Access says whether a producer shares its topic with others, by its number in the protocol.
 type Access int
 
 const (
@@ -62,7 +62,7 @@ func (s *Producers) RaiseEpoch(ctx context.Context, atLeast uint64) error {
 	s.mu.Lock()
 	s.access.granted = max(s.access.granted, atLeast)
 	holder := s.access.holder
-	outdated := holder != nil && holder.epoch < atLeast
+	outdated := holder != nil && holder.Epoch < atLeast
 	s.mu.Unlock()
 	if outdated {
 		holder.Evict()
@@ -78,9 +78,6 @@ func (s *Producers) RaiseEpoch(ctx context.Context, atLeast uint64) error {
 	}
 	return nil
 }
-
-// Epoch returns the topic's epoch that this producer holds, or zero if it shares the topic.
-func (p *Producer) Epoch() uint64 { return p.epoch }
 
 // checkAccess applies the access modes to a newcomer. It returns nothing if that may join, wait or fence. s.mu is held.
 func (s *Producers) checkAccess(p *Producer) (holder *Producer, refusal error) {
@@ -141,18 +138,18 @@ func (s *Producers) registerExclusive(p *Producer) (displaced []*Producer) {
 
 // grant makes p the holder. One that comes back keeps its epoch. s.mu is held.
 func (s *Producers) grant(p *Producer) {
-	p.epoch = s.currentEpoch() + 1
+	p.Epoch = s.currentEpoch() + 1
 	if p.FormerEpoch != nil && *p.FormerEpoch > 0 {
-		p.epoch = *p.FormerEpoch
+		p.Epoch = *p.FormerEpoch
 	}
-	s.access.holder, s.access.granted = p, p.epoch
+	s.access.holder, s.access.granted = p, p.Epoch
 	s.attach(p)
 }
 
 // activateExclusive lets a new holder write once its epoch is durable, and all that others sent is in the log.
 func (p *Producer) activateExclusive(ctx context.Context) error {
 	s := p.set
-	err := s.RaiseEpoch(ctx, p.epoch)
+	err := s.RaiseEpoch(ctx, p.Epoch)
 	if err == nil {
 		err = s.awaitDrained(ctx)
 	}

@@ -96,7 +96,6 @@ func (m Messages) MessageIDAt(ctx context.Context, millis int64) (MessageID, err
 	return m.idOf(m.log.PositionOf(index)), nil
 }
 
-// MessageAt returns the entry that has an id.
 func (m Messages) MessageAt(ctx context.Context, p storage.Position) (Message, error) {
 	p, held := m.ids.PositionOf(p)
 	index, match := m.log.WithTrimmedSurvivors().IndexOf(p)
@@ -274,7 +273,7 @@ func (m Messages) startAt(ctx context.Context, log readable, to Target) (start m
 	if to.Excluded && to.BatchIndex < 0 {
 		to.Position = messageid.Excluding(to.Position)
 	}
-	start, err = m.startIn(ctx, log, StartPosition{Position: to.Position, Time: to.time})
+	start, err = m.startIn(ctx, log, StartPosition{Position: to.Position, Time: to.Time})
 	if !start.Exact {
 		return start, nil, err
 	}

@@ -31,8 +31,7 @@ type SendTicket struct {
 	Sequence, HighestSequence uint64
 	Size                      int
 	PublishTime               int64 // in Unix milliseconds, on the client's clock
-	// Released says that the sink's Release has been called for the message.
-	Released bool
+	Released                  bool
 }
 
 // ProducerSink sends to a producer's client. Only Alive may block or call back into this package.
@@ -59,7 +58,7 @@ type ProducerOptions struct {
 	// Plaintext says that the client has declared that it does not encrypt. Not all clients say either way.
 	Plaintext bool
 	Access    Access
-	// FormerEpoch is what Epoch returned when the client was last attached, if it was.
+	// FormerEpoch is the Epoch that the client had when it was last attached, if it was.
 	FormerEpoch *uint64
 	// Attempt counts the times that the client has tried to attach this producer before.
 	Attempt uint64
@@ -68,12 +67,12 @@ type ProducerOptions struct {
 // Producer publishes to a topic. Publish and Refuse are for one goroutine.
 type Producer struct {
 	ProducerOptions
+	Epoch          uint64 // of the topic, if it has that to itself
 	set            *Producers
 	appender       *storage.Appender
 	appendCallback func(storage.Position, error) // bound once, so that a message needs no closure
 	in             dispatch.Meter
 	dedup          deduplicator
-	epoch          uint64
 	wakeup         chan struct{} // wakes a producer that waits for the topic
 
 	mu      sync.Mutex
@@ -142,7 +141,6 @@ func (p *Producer) Publish(ticket SendTicket, message []byte, metadata *wire.Met
 // both, and must not block between them.
 func (p *Producer) Cork() { p.appender.Cork() }
 
-// Uncork sends what Cork has kept back.
 func (p *Producer) Uncork() { p.appender.Uncork() }
 
 // Refuse completes a send with the given error, after those before it.

@@ -72,8 +72,8 @@ func TestExclusiveAccess(t *testing.T) {
 			wantCode(t, receive(t, secondGranted), errcode.None)
 			second.Close(func() {})
 			wantCode(t, receive(t, thirdGranted), errcode.None)
-			if second.Epoch() != 2 || third.Epoch() != 3 {
-				t.Fatalf("their epochs are %d and %d", second.Epoch(), third.Epoch())
+			if second.Epoch != 2 || third.Epoch != 3 {
+				t.Fatalf("their epochs are %d and %d", second.Epoch, third.Epoch)
 			}
 		},
 		"fencing waits for what the holder sent, and turns the waiters away": func(t *testing.T, f *fixture) {
@@ -91,14 +91,14 @@ func TestExclusiveAccess(t *testing.T) {
 			holder.wantEvicted(t)
 		},
 		"an epoch outlives the topic, and only its last holder comes back": func(t *testing.T, f *fixture) {
-			replaced := f.producer(ProducerOptions{Access: Exclusive}).Epoch()
-			last := f.producer(ProducerOptions{Access: ExclusiveWithFencing}).Epoch()
+			replaced := f.producer(ProducerOptions{Access: Exclusive}).Epoch
+			last := f.producer(ProducerOptions{Access: ExclusiveWithFencing}).Epoch
 			f.reload()
 			f.wantProducerRefused(ProducerOptions{Access: ExclusiveWithFencing, FormerEpoch: &replaced}, errcode.Fenced)
 			f.wantProducerRefused(ProducerOptions{Access: Exclusive, FormerEpoch: new(uint64(1) << 63)}, errcode.Invalid)
 			back := f.producer(ProducerOptions{Access: Exclusive, FormerEpoch: &last})
-			if back.Epoch() != last {
-				t.Fatalf("it came back with epoch %d, and has %d", last, back.Epoch())
+			if back.Epoch != last {
+				t.Fatalf("it came back with epoch %d, and has %d", last, back.Epoch)
 			}
 			wantCode(t, f.Producers().RaiseEpoch(t.Context(), last+1), errcode.None)
 			back.wantEvicted(t)

@@ -110,7 +110,7 @@ type Target struct {
 	BatchIndex int32 // or -1
 	// Excluded leaves the message itself out: it is not expired, or not delivered again.
 	Excluded bool
-	time     time.Time // if set, stands in for the rest, as in a StartPosition
+	Time     time.Time // if set, stands in for the rest, as in a StartPosition
 }
 
 // moveCursor runs work while nothing else moves or deletes the subscription, and waits until the result is durable.
@@ -189,11 +189,6 @@ func (s *Subscriptions) ResetTo(ctx context.Context, name string, to Target) err
 		}
 		return s.resetCursor(ctx, log, sub, nil, start, remaining)
 	})
-}
-
-// ResetToTime is ResetTo for the first message that was published at or after a time, in Unix milliseconds.
-func (s *Subscriptions) ResetToTime(ctx context.Context, name string, millis int64) error {
-	return s.ResetTo(ctx, name, Target{time: time.UnixMilli(millis)})
 }
 
 // Peek returns the nth entry of a subscription's backlog, counting from 1. For one that a client

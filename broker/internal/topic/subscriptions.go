@@ -136,11 +136,10 @@ func (s *Subscriptions) named(name string) (*Subscription, error) {
 	switch sub := s.find(name); {
 	case s.closed.Load():
 		return nil, ErrUnloading(s.name)
-	case sub == nil:
-		return nil, errcode.NotFound.Errorf("topic %s has no subscription %q", s.name, name)
-	default:
+	case sub != nil:
 		return sub, nil
 	}
+	return nil, errcode.NotFound.Errorf("topic %s has no subscription %q", s.name, name)
 }
 
 // put adds or replaces the subscription of a name, or with none removes it. s.mu is held.
@@ -361,12 +360,13 @@ func (s *Subscriptions) evictAll() {
 
 // evictOverLimit closes the consumers that came last, as far as there are more than the limits allow.
 func (s *Subscriptions) evictOverLimit(r *rules.Rules) {
+	since := func(c *dispatch.Consumer) time.Time { return c.Client.Since }
 	var staying, leaving []*dispatch.Consumer
 	for _, sub := range s.All() {
-		within, beyond := splitAtLimit(sub.Members(), r.MaxConsumersPerSubscription, (*dispatch.Consumer).Since)
+		within, beyond := splitAtLimit(sub.Members(), r.MaxConsumersPerSubscription, since)
 		staying, leaving = append(staying, within...), append(leaving, beyond...)
 	}
-	_, beyond := splitAtLimit(staying, r.MaxConsumers, (*dispatch.Consumer).Since)
+	_, beyond := splitAtLimit(staying, r.MaxConsumers, since)
 	leaving = append(leaving, beyond...)
 	for _, c := range leaving {
 		c.Evict()

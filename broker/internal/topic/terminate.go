@@ -86,7 +86,9 @@ func (t *Topic) Terminate(ctx context.Context, allPartitions bool) (MessageID, e
 // announceEnd tells a subscription's consumers if the topic is terminated, and they have acked all of it.
 func (s *Subscriptions) announceEnd(sub *Subscription) {
 	if s.Terminated() && !s.writing() && sub.cursor.Backlog() == 0 {
-		sub.AnnounceEnd()
+		for _, c := range sub.Members() {
+			c.Sink.EndOfTopic()
+		}
 	}
 }
 
@@ -97,5 +99,4 @@ func (s *Subscriptions) announceEnds() {
 	}
 }
 
-// CheckEnd tells the subscription's consumers if they are at the end.
 func (c *Consumer) CheckEnd() { c.set.announceEnd(c.sub) }

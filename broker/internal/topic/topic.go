@@ -39,8 +39,7 @@ type Env struct {
 	MaxSubscriptions int
 
 	// OtherRegions returns the others that serve a namespace, in which its producers may run too.
-	OtherRegions func(names.Namespace) []string
-	// RegionVersion returns this region's version, and LinkVersion that of the link to another.
+	OtherRegions  func(names.Namespace) []string
 	RegionVersion func() int
 	LinkVersion   func(region string) int
 	// Forward sends a non-persistent topic's message to a region. It does not block.
@@ -301,7 +300,6 @@ func (t *Topic) Stored() (bytes int64, unreplicated bool) {
 	return t.log.BytesFrom(t.log.Trimmer.Retained()) + compacted.Bytes, t.hasReplicationBacklog()
 }
 
-// Compact starts compacting what the topic holds now.
 func (t *Topic) Compact() error {
 	if err := t.requirePersistent("compacted"); err != nil {
 		return err
@@ -442,5 +440,4 @@ func (t *resources) requirePersistent(done string) error {
 	return errcode.NotAllowed.Errorf("topic %s stores no messages, so it cannot be %s", t.name, done)
 }
 
-// touch notes that the topic is in use.
 func (t *resources) touch() { t.lastUsed.Store(time.Now().UnixMilli()) }

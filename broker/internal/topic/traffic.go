@@ -15,7 +15,6 @@ func (t *Topic) Traffic(now time.Time) (in, out dispatch.Reading) {
 	return t.producers.in.Read(now), t.subs.out.Read(now)
 }
 
-// Traffic returns what the producer has published.
 func (p *Producer) Traffic(now time.Time) dispatch.Reading { return p.in.Read(now) }
 
 // ReceiptsWaiting counts those that policy remoteAcks holds back.

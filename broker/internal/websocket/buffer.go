@@ -143,10 +143,7 @@ func (b *buffer) addConns(count int) error {
 	first := b.conns.Bytes() == 0
 	b.conns.Set(max(b.conns.Bytes(), socketCost) + int64(count)*brokerConnCost)
 	if first && b.conns.Account.Full() {
-		return &clientError{
-			kind:   errcode.Unavailable,
-			reason: "the node takes no further WebSocket for now: " + b.conns.Account.Refusal().Error(),
-		}
+		return refusal(errcode.Unavailable, "the node takes no further WebSocket for now: "+b.conns.Account.Refusal().Error())
 	}
 	return nil
 }

@@ -8,9 +8,10 @@ import (
 	"fmt"
 	"maps"
 	"math"
-	"math/bits"
 	"slices"
 	"time"
+
+	"github.com/bits-and-blooms/bitset"
 
 	"github.com/geminga-mq/geminga/internal/batch"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -168,15 +169,11 @@ func (a *receivedEntry) permitsUsed(count int) int {
 	if len(a.Remaining) == 0 {
 		return count
 	}
-	left := 0
-	for _, word := range a.Remaining {
-		left += bits.OnesCount64(word)
-	}
-	return min(count, left)
+	return min(count, int(bitset.From(a.Remaining).Count()))
 }
 
 func (a *receivedEntry) isAcked(index int) bool {
-	return len(a.Remaining) > 0 && (index/64 >= len(a.Remaining) || a.Remaining[index/64]&(1<<(index%64)) == 0)
+	return len(a.Remaining) > 0 && !bitset.From(a.Remaining).Test(uint(index))
 }
 
 // open copies out a portion of an entry's messages, from a batch index on, and

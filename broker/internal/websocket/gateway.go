@@ -53,7 +53,6 @@ type Options struct {
 	Logger  *slog.Logger
 }
 
-// Gateway serves a node's sockets.
 type Gateway struct {
 	Options
 	tasks    *tasks.Group
@@ -100,10 +99,10 @@ type Request struct {
 // It returns an error, which [Kind] explains, only if it has not answered.
 func (g *Gateway) Serve(w http.ResponseWriter, r *http.Request, request Request) error {
 	if !strings.EqualFold(r.Header.Get("Upgrade"), "websocket") {
-		return &clientError{kind: errcode.NotWebSocket, reason: "this path takes only WebSocket connections"}
+		return refusal(errcode.NotWebSocket, "this path takes only WebSocket connections")
 	}
 	if !g.trustsOrigin(r, request.Credentials) {
-		return &clientError{kind: errcode.Forbidden, reason: "a page from another origin needs a token to connect"}
+		return refusal(errcode.Forbidden, "a page from another origin needs a token to connect")
 	}
 	if region, moved := g.Lookup.RedirectRegion(r.Context(), request.Topic, false); moved {
 		addresses := region.HTTP
@@ -372,11 +371,10 @@ var (
 	errUnsubscribed = errors.New("unsubscribed")
 )
 
+func refusal(kind errcode.Code, reason string) error { return &clientError{kind: kind, reason: reason} }
+
 func errElsewhere(region string) error {
-	return &clientError{
-		kind:   errcode.Unavailable,
-		reason: "the topic's clients are served in region " + region + ": connect there",
-	}
+	return refusal(errcode.Unavailable, "the topic's clients are served in region "+region+": connect there")
 }
 
 func badInput(code int, format string, args ...any) error {

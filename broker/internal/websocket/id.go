@@ -4,6 +4,7 @@ import (
 	"encoding/base64"
 	"strings"
 
+	"github.com/bits-and-blooms/bitset"
 	"google.golang.org/protobuf/encoding/protowire"
 
 	"github.com/geminga-mq/geminga/internal/wire"
@@ -66,11 +67,7 @@ func (id entryID) onWire() *pb.ID { return &pb.ID{Ledger: &id.ledger, Entry: &id
 func (id messageID) ackID() *pb.ID {
 	ack := id.onWire()
 	if id.index >= 0 && id.count > 1 {
-		ack.Remaining = make([]uint64, (id.count+63)/64)
-		for i := range ack.Remaining {
-			ack.Remaining[i] = ^uint64(0) >> max(0, 64*(i+1)-int(id.count))
-		}
-		ack.Remaining[id.index/64] &^= 1 << (id.index % 64)
+		ack.Remaining = bitset.New(uint(id.count)).SetAll().Clear(uint(id.index)).Words()
 	}
 	return ack
 }
