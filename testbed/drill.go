@@ -147,6 +147,18 @@ func loadPlan(argument string) (p plan.Plan, err error) {
 	return p, nil
 }
 
+// CheckDrill reports whether a file is meant as a drill, and if so what is wrong with it.
+func CheckDrill(path string) (isDrill bool, err error) {
+	text, err := readDrillFile(path)
+	if err != nil || !plan.IsDrill(text) {
+		return false, err
+	}
+	if _, err := plan.Parse("drill", text); err != nil {
+		return true, fmt.Errorf("%s: %w", path, err)
+	}
+	return true, nil
+}
+
 func readDrillFile(path string) ([]byte, error) {
 	file, err := os.Open(path)
 	if err != nil {

@@ -57,7 +57,7 @@ func rootCommand() *cobra.Command {
 		return cli.Usagef("%w; see `%s --help`", err, cmd.CommandPath())
 	})
 	root.AddCommand(
-		testbedcmd.Up(), servecmd.Standalone(), servecmd.Serve(),
+		testbedcmd.Up(), servecmd.Standalone(), servecmd.Serve(), servecmd.Check(testbed.CheckDrill),
 		securitycmd.Init(), securitycmd.Certs(), securitycmd.Tokens(),
 		messagecmd.Produce(), messagecmd.Consume(), admincmd.Command(),
 		regioncmd.Status(), regioncmd.Retire(), regioncmd.Drain(), regioncmd.Failover(),

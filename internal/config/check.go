@@ -20,12 +20,17 @@ import (
 	"github.com/geminga-mq/geminga/internal/names"
 )
 
+// ErrNoRegion is for settings that name no region.
+var ErrNoRegion = errors.New("region must be set")
+
 // check fills in the defaults that depend on other settings, and returns the first fault in them all.
 func (l *loader) check() error {
 	c := &l.config
 	c.Log.Level, c.Log.Format = strings.ToLower(c.Log.Level), strings.ToLower(c.Log.Format)
+	if c.Region == "" {
+		return l.errorAt("region", ErrNoRegion)
+	}
 	if err := cmp.Or(
-		l.required("region", c.Region),
 		l.errorAt("region", names.Check("region", c.Region)),
 		l.checkSecurity(),
 		l.checkExternal(),

@@ -70,6 +70,9 @@ func (l *loader) readFile() error {
 	if err != nil {
 		return fmt.Errorf("cannot read the configuration file %s: %w", l.file, cmp.Or(errors.Unwrap(err), err)) // without the path again
 	}
+	if pulsarSetting.Match(text) {
+		return fmt.Errorf("%s is a configuration of Apache Pulsar, and Geminga's is YAML with settings of its own: see docs/coming-from-pulsar.md", l.file)
+	}
 	d := decoder{setAt: l.setAt, where: func(n *yaml.Node) string { return fmt.Sprintf("%s, line %d", l.file, n.Line) }}
 	documents := yaml.NewDecoder(bytes.NewReader(text))
 	for seen := false; ; {
@@ -92,6 +95,9 @@ func (l *loader) readFile() error {
 		}
 	}
 }
+
+// pulsarSetting matches a line that Pulsar's broker.conf, standalone.conf, proxy.conf or client.conf has, and no YAML file of ours.
+var pulsarSetting = regexp.MustCompile(`(?m)^(clusterName|brokerServicePort|webServicePort|advertisedAddress|metadataStoreUrl|zookeeperServers|brokerServiceUrl) *=`)
 
 // readText returns a file as UTF-8. Bytes that are no Unicode become U+FFFD, which does no harm
 // in a comment and is refused in a value.
@@ -116,6 +122,7 @@ var commonMistakes = []struct {
 	{regexp.MustCompile(`\x00`), "this line has a NUL byte: save the file as UTF-8"},
 	{regexp.MustCompile(`(?m)^ *\t[ \t]*[^\s#]`), "YAML is indented with spaces, and this line has a tab"},
 	{regexp.MustCompile(`(?m)^(?:[ -]*|[^#\n]*:)\x{a0}`), "this line has a no-break space where YAML needs a plain one"},
+	{regexp.MustCompile(`(?m)^[\w.]+ *=`), "this line has key=value, where YAML has key: value"},
 	{regexp.MustCompile("(?m)^```"), "this line is a Markdown code fence, not YAML"},
 }
 

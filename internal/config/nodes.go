@@ -166,6 +166,13 @@ func (l *loader) resolveCopies() error {
 	return nil
 }
 
+// UnnamedNodeError is for settings that list several nodes, and do not say which this is.
+type UnnamedNodeError struct{ Nodes []string }
+
+func (e UnnamedNodeError) Error() string {
+	return `say which node this is, with --node, GEMINGA_NODE or "node:"; the nodes are ` + strings.Join(e.Nodes, ", ")
+}
+
 // findSelf takes this node's addresses from its entry.
 func (l *loader) findSelf() error {
 	c := &l.config
@@ -178,7 +185,7 @@ func (l *loader) findSelf() error {
 	}
 	i := slices.Index(listed, c.Node)
 	if c.Node == "" {
-		return l.errorf("node", "say which node this is, with --node, GEMINGA_NODE or \"node:\"; the nodes are %s", strings.Join(listed, ", "))
+		return l.errorAt("node", UnnamedNodeError{listed})
 	} else if i < 0 {
 		return l.invalidValue("node", c.Node, fmt.Errorf("it is not in nodes, which lists %s", strings.Join(listed, ", ")))
 	}

@@ -97,14 +97,28 @@ func (p *Plan) NodesOf(region string) (names []string) {
 	return names
 }
 
+// drillKey matches, outside comments, a key that a drill has and a node's configuration has not.
+var drillKey = regexp.MustCompile(`(?m)^([^#\n]*[{,])?\s*["']?(steps|about|rtt|workloads)["']?\s*:`)
+
+// IsDrill reports whether a file, valid or not, is meant as a drill.
+func IsDrill(text []byte) bool {
+	text, err := asUTF8(text)
+	return err == nil && drillKey.Match(text)
+}
+
+// asUTF8 turns a byte that is not UTF-8, as in a comment saved in Latin-1, into U+FFFD.
+func asUTF8(text []byte) ([]byte, error) {
+	text, _, err := transform.Bytes(unicode.BOMOverride(unicode.UTF8.NewDecoder()), text)
+	return text, err
+}
+
 // Parse reads a drill. An error names the line at fault, where there is one.
 func Parse(name string, text []byte) (Plan, error) {
 	p := Defaults(name)
 	if len(text) > MaxSize {
 		return p, fmt.Errorf("a drill has at most %d MiB", MaxSize>>20)
 	}
-	// A byte that is not UTF-8, as in a comment saved in Latin-1, becomes U+FFFD.
-	text, _, err := transform.Bytes(unicode.BOMOverride(unicode.UTF8.NewDecoder()), text)
+	text, err := asUTF8(text)
 	if err != nil {
 		return p, err
 	}

@@ -25,6 +25,13 @@ type credentials struct {
 	certificates map[string]*certs.Store // that the node shows, by setting
 }
 
+// CheckCredentials reads the certificates and secrets that a node would start with.
+func CheckCredentials(cfg config.Config) error {
+	n := &Node{}
+	_, err := n.loadCredentials(cfg, slog.New(slog.DiscardHandler))
+	return cmp.Or(err, n.Close())
+}
+
 // loadCredentials reads every certificate and secret, so that a bad one stops the node before it starts anything.
 func (n *Node) loadCredentials(cfg config.Config, logger *slog.Logger) (t credentials, err error) {
 	t.certificates = map[string]*certs.Store{}

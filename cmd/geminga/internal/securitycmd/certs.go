@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"path/filepath"
 	"regexp"
 	"time"
@@ -89,7 +90,7 @@ func issueCommand(use, short string, issue func(ca *certs.Authority, name string
 		Short: short,
 	}
 	s := newSigningFlags(cmd)
-	output := cmd.Flags().StringP("output", "o", "", "`folder` for the new "+certFile+" and "+keyFile)
+	output := cmd.Flags().StringP("output", "o", "", "`folder` for the new "+certFile+" and "+keyFile+", and a copy of "+caFile)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if len(args) != 1 || *output == "" {
 			return cli.Usagef("write geminga certs %s", cmd.Use)
@@ -102,7 +103,16 @@ func issueCommand(use, short string, issue func(ca *certs.Authority, name string
 		if err != nil {
 			return err
 		}
-		return createFiles(pairFiles(*output, pair)...)
+		files := pairFiles(*output, pair)
+		// A folder that has the authorities already may trust more than this one.
+		if _, err := os.Stat(filepath.Join(*output, caFile)); err != nil {
+			root, err := os.ReadFile(filepath.Join(s.dir, caFile))
+			if err != nil {
+				return err
+			}
+			files = append(files, newFile{filepath.Join(*output, caFile), root, publicFileMode})
+		}
+		return createFiles(files...)
 	}
 	return cmd
 }

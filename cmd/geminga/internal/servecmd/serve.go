@@ -1,4 +1,4 @@
-// Package servecmd has the commands that run a node: serve and standalone.
+// Package servecmd has the commands that run a node, serve and standalone, and check, which only reads its settings.
 package servecmd
 
 import (
@@ -25,28 +25,41 @@ var shortFlags = []config.Flag{
 	{Name: "--pulsar-port", Key: "listen.pulsar", Port: true}, {Name: "--http-port", Key: "listen.http", Port: true},
 }
 
+func registerSetFlag(cmd *cobra.Command) *[]string {
+	return cmd.Flags().StringArray("set", nil, "any setting, as `key=value`; may be repeated")
+}
+
+// sourcesOf gathers the settings of a command line.
+func sourcesOf(cmd *cobra.Command, file string, sets []string) (config.Sources, error) {
+	sources := config.Sources{File: file, Environment: os.Environ()}
+	for _, set := range sets {
+		key, value, ok := strings.Cut(set, "=")
+		if !ok {
+			return sources, cli.Usagef("--set takes key=value, not %q", set)
+		}
+		sources.Flags = append(sources.Flags, config.Flag{Name: "--set", Key: key, Value: value})
+	}
+	for _, short := range shortFlags {
+		if flag := cmd.Flags().Lookup(strings.TrimPrefix(short.Name, "--")); flag != nil && flag.Changed {
+			short.Value = flag.Value.String()
+			sources.Flags = append(sources.Flags, short)
+		}
+	}
+	return sources, nil
+}
+
 // nodeCommand has a command run a node, whose settings are laid over base.
 func nodeCommand(base config.Config, cmd *cobra.Command) *cobra.Command {
 	flags := cmd.Flags()
 	file := flags.StringP("config", "c", "", "YAML `file` of settings")
-	sets := flags.StringArray("set", nil, "any setting, as `key=value`; may be repeated")
+	sets := registerSetFlag(cmd)
 	flags.String("dir", base.DataDir, "data `folder`")
 	flags.Bool("insecure", false, "allow listeners off loopback, although they lack authentication or TLS")
 	flags.String("log-level", "info", "`level`: debug, info, warn or error")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		sources := config.Sources{File: *file, Environment: os.Environ()}
-		for _, set := range *sets {
-			key, value, ok := strings.Cut(set, "=")
-			if !ok {
-				return cli.Usagef("--set takes key=value, not %q", set)
-			}
-			sources.Flags = append(sources.Flags, config.Flag{Name: "--set", Key: key, Value: value})
-		}
-		for _, short := range shortFlags {
-			if flag := flags.Lookup(strings.TrimPrefix(short.Name, "--")); flag != nil && flag.Changed {
-				short.Value = flag.Value.String()
-				sources.Flags = append(sources.Flags, short)
-			}
+		sources, err := sourcesOf(cmd, *file, *sets)
+		if err != nil {
+			return err
 		}
 		if base.Region == "" && *file == "" && len(sources.Flags) == 0 && os.Getenv("GEMINGA_REGION") == "" {
 			return cli.Usagef("serve needs --config FILE; `geminga standalone` runs a node without one")
