@@ -29,9 +29,11 @@ auth:
     secretFile:
     publicKeyFile:
     jwks:       # an https URL, or a file
-    issuer:
-    audience:   # required if jwks is a URL
+    issuer:     # with no keys, an OpenID provider's URL
+    audience:   # required if the keys are fetched
     roleClaim:  # default: sub
+  issuers:      # a list of more sources of tokens, each with the settings of tokens
+  issuerCAFile:
   passwordFile:
   clientCertificates: false
   superusers:

@@ -126,34 +126,40 @@ func (ps *Permissions) Administers(who auth.Identity, tenant string) bool {
 		return true
 	}
 	r, _ := ps.store.find(tenantPath(tenant))
-	role := who.RoleIn(tenant)
-	return role != "" && slices.Contains(record.Value[[]string](r, "adminRoles"), role)
+	return who.IsAmong(tenant, record.Value[[]string](r, "adminRoles"))
 }
 
 // MayList reports whether a caller may learn the names of a namespace's topics.
 func (ps *Permissions) MayList(who auth.Identity, namespace names.Namespace) bool {
-	return ps.Administers(who, namespace.Tenant) || includesAny(ps.grantedIn(namespace, who.RoleIn(namespace.Tenant)), Produce, Consume)
+	return ps.Administers(who, namespace.Tenant) ||
+		who.HasRole(namespace.Tenant, func(role string) bool { return includesAny(ps.grantedIn(namespace, role), Produce, Consume) })
 }
 
 // May reports whether a caller may do at least one of the actions on a topic.
 func (ps *Permissions) May(who auth.Identity, topic names.Topic, wanted ...Action) bool {
-	role := who.RoleIn(topic.Namespace.Tenant)
-	parent, _ := topic.Partition()
-	return ps.Administers(who, topic.Namespace.Tenant) || includesAny(ps.grantedIn(topic.Namespace, role), wanted...) ||
-		includesAny(record.Value[[]Action](ps.store.topicRecord(parent), rolePrefix+role), wanted...)
+	tenant := topic.Namespace.Tenant
+	return ps.Administers(who, tenant) || who.HasRole(tenant, func(role string) bool { return ps.grants(role, topic, wanted...) })
 }
 
-// MaySubscribe reports whether a caller may consume from a topic through that subscription.
+// MaySubscribe reports whether a caller may consume from a topic through that subscription. One role must meet every
+// condition, so that two roles together allow no more than each does.
 func (ps *Permissions) MaySubscribe(who auth.Identity, topic names.Topic, subscription string) bool {
 	if ps.Administers(who, topic.Namespace.Tenant) {
 		return true
 	}
-	role := who.RoleIn(topic.Namespace.Tenant)
 	r, _ := ps.store.find(namespacePath(topic.Namespace))
-	if !ps.May(who, topic, Consume) || record.Value[bool](r, prefixedField) && !strings.HasPrefix(subscription, role) {
-		return false
-	}
-	return record.Value[bool](r, subscriberField(subscription, role)) || len(fieldsUnder[bool](r, subscriberField(subscription, ""))) == 0
+	return who.HasRole(topic.Namespace.Tenant, func(role string) bool {
+		if !ps.grants(role, topic, Consume) || record.Value[bool](r, prefixedField) && !strings.HasPrefix(subscription, role) {
+			return false
+		}
+		return record.Value[bool](r, subscriberField(subscription, role)) || len(fieldsUnder[bool](r, subscriberField(subscription, ""))) == 0
+	})
+}
+
+func (ps *Permissions) grants(role string, topic names.Topic, wanted ...Action) bool {
+	parent, _ := topic.Partition()
+	return includesAny(ps.grantedIn(topic.Namespace, role), wanted...) ||
+		includesAny(record.Value[[]Action](ps.store.topicRecord(parent), rolePrefix+role), wanted...)
 }
 
 func (ps *Permissions) grantedIn(namespace names.Namespace, role string) []Action {

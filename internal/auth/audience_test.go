@@ -46,7 +46,7 @@ func TestAnIssuerThatWithdrawsAllItsKeysIsObeyed(t *testing.T) {
 
 		issuer.keys.Store(new([]byte(set)))
 		issuer.ages.Add(int64(2 * freshFor))
-		if _, fetching := a.remote.get(issuer.URL, false); fetching != nil {
+		if _, fetching := a.remote.get(keyLocation{url: issuer.URL}, false); fetching != nil {
 			<-fetching
 		}
 		expect(t, a, Token, token, want)

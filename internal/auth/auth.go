@@ -70,6 +70,9 @@ type Identity struct {
 	Role string `json:"role,omitempty"`
 	// Within has the role in each tenant whose own issuer vouches for the caller.
 	Within map[string]string `json:"within,omitempty"`
+	// A token may list more roles. The caller may do what any one of them may, and is known by the first.
+	OtherRoles       []string            `json:"otherRoles,omitempty"`
+	OtherRolesWithin map[string][]string `json:"otherRolesWithin,omitempty"`
 
 	Superuser    bool `json:"superuser,omitempty"`
 	ReadsMetrics bool `json:"readsMetrics,omitempty"`
@@ -78,18 +81,34 @@ type Identity struct {
 	Expires time.Time `json:"-"` // zero for never
 }
 
-// RoleIn returns the role that counts in a tenant, or "" if there is none.
+// RoleIn returns the first role that counts in a tenant, or "" if there is none.
 func (id Identity) RoleIn(tenant string) string { return cmp.Or(id.Role, id.Within[tenant]) }
 
+// HasRole reports whether any of the roles that count in a tenant passes a test. The tenant "" stands for the server.
+func (id Identity) HasRole(tenant string, test func(role string) bool) bool {
+	first := id.RoleIn(tenant)
+	return first != "" && (test(first) || slices.ContainsFunc(id.OtherRoles, test) || slices.ContainsFunc(id.OtherRolesWithin[tenant], test))
+}
+
+// IsAmong reports whether a list has any of the roles that count in a tenant.
+func (id Identity) IsAmong(tenant string, roles []string) bool {
+	return id.HasRole(tenant, func(role string) bool { return slices.Contains(roles, role) })
+}
+
+func (id Identity) sharesRole(tenant string, other Identity) bool {
+	return id.HasRole(tenant, func(role string) bool { return other.IsAmong(tenant, []string{role}) })
+}
+
 // Same reports whether two identities are one caller's. One tenant that agrees is enough: any other may
-// start or stop trusting the same issuer, which must not disturb this one's clients.
+// start or stop trusting the same issuer, which must not disturb this one's clients. So is one role, since a provider may
+// list a caller's groups in any order, and add or drop some.
 func (id Identity) Same(other Identity) bool {
-	for tenant, role := range id.Within {
-		if other.Within[tenant] == role {
+	for tenant := range id.Within {
+		if other.Within != nil && id.sharesRole(tenant, other) {
 			return true
 		}
 	}
-	return id.Within == nil && other.Within == nil && id.Role == other.Role
+	return id.Within == nil && other.Within == nil && (id.Role == other.Role || id.sharesRole("", other))
 }
 
 // Name is the role, to show or to log.
@@ -105,7 +124,7 @@ type Authenticator struct {
 	settings  Settings
 	logger    *slog.Logger
 	tasks     *tasks.Group
-	keyFiles  []*atomic.Pointer[[]Key]
+	sources   []tokenSource
 	remote    *remoteKeys
 	passwords *passwords
 }
@@ -117,33 +136,44 @@ func New(s Settings, logger *slog.Logger) (*Authenticator, error) {
 		return nil, err
 	}
 	a := &Authenticator{settings: s, logger: cmp.Or(logger, slog.New(slog.DiscardHandler)), tasks: tasks.NewGroup()}
-	a.remote = newRemoteKeys(a.tasks, a.logger)
-	if err := a.watchFiles(); err != nil {
+	roots, err := issuerRoots(s.IssuerCAFile)
+	a.remote = newRemoteKeys(a.tasks, roots, a.logger)
+	if err := cmp.Or(err, a.watchFiles()); err != nil {
 		a.Close()
 		return nil, err
 	}
 	return a, nil
 }
 
-func (a *Authenticator) watchFiles() error {
-	t := a.settings.Tokens
-	for _, source := range []struct {
+func (a *Authenticator) watchKeyFiles(setting string, t Tokens) error {
+	source := tokenSource{Tokens: t}
+	for _, file := range []struct {
 		setting, path string
 		// Keys of no use are a mistake at start, and later a withdrawal of those before.
 		parse, reparse func([]byte) ([]Key, error)
 	}{
-		{"auth.tokens.secretFile", t.SecretFile, secretKeys, secretKeys},
-		{"auth.tokens.publicKeyFile", t.PublicKeyFile, parsePublicKeys, parsePublicKeys},
-		{"auth.tokens.jwks", t.JWKS, parseJWKS, parseReplacementJWKS},
+		{setting + ".secretFile", t.SecretFile, secretKeys, secretKeys},
+		{setting + ".publicKeyFile", t.PublicKeyFile, parsePublicKeys, parsePublicKeys},
+		{setting + ".jwks", t.JWKS, parseJWKS, parseReplacementJWKS},
 	} {
-		if source.path == "" || isURL(source.path) {
+		if file.path == "" || isURL(file.path) {
 			continue
 		}
-		f, err := watch(a, source.setting, source.path, source.parse, source.reparse)
+		f, err := watch(a, file.setting, file.path, file.parse, file.reparse)
 		if err != nil {
 			return err
 		}
-		a.keyFiles = append(a.keyFiles, f)
+		source.keyFiles = append(source.keyFiles, f)
+	}
+	a.sources = append(a.sources, source)
+	return nil
+}
+
+func (a *Authenticator) watchFiles() error {
+	for setting, t := range a.settings.tokenSources {
+		if err := a.watchKeyFiles(setting, *t); err != nil {
+			return err
+		}
 	}
 	if path := a.settings.PasswordFile; path != "" {
 		f, err := watch(a, "auth.passwordFile", path, parsePasswords, parsePasswords)
@@ -176,8 +206,8 @@ func (a *Authenticator) Authenticate(ctx context.Context, c Credentials, issuers
 	if err != nil {
 		return Identity{}, err
 	}
-	id.Superuser = slices.Contains(a.settings.Superusers, id.Role)
-	id.ReadsMetrics = id.Superuser || slices.Contains(a.settings.MetricsRoles, id.Role)
+	id.Superuser = id.IsAmong("", a.settings.Superusers)
+	id.ReadsMetrics = id.Superuser || id.IsAmong("", a.settings.MetricsRoles)
 	return id, nil
 }
 
@@ -224,7 +254,7 @@ func (a *Authenticator) CheckLogin(p Login) (Identity, error) {
 	if a == nil {
 		return Identity{Superuser: true}, nil
 	}
-	id := Identity{Role: p.Who.Role, Within: p.Who.Within}
+	id := Identity{Role: p.Who.Role, Within: p.Who.Within, OtherRoles: p.Who.OtherRoles, OtherRolesWithin: p.Who.OtherRolesWithin}
 	switch {
 	case p.Method == "" && a.settings.AnonymousRole == "":
 		return Identity{}, errors.New("it takes no clients without credentials")
@@ -239,7 +269,7 @@ func (a *Authenticator) CheckLogin(p Login) (Identity, error) {
 	case p.Method == Certificate && !a.settings.ClientCertificates:
 		return Identity{}, errors.New("it takes no client certificates")
 	}
-	id.Superuser = slices.Contains(a.settings.Superusers, id.Role)
+	id.Superuser = id.IsAmong("", a.settings.Superusers)
 	return id, nil
 }
 
@@ -249,15 +279,17 @@ func (a *Authenticator) KeyFingerprints() (fingerprints []string) {
 	if a == nil {
 		return nil
 	}
-	if jwks := a.settings.Tokens.JWKS; isURL(jwks) {
-		fingerprints = append(fingerprints, fingerprint([]byte(jwks)))
-	}
-	for _, key := range a.fileKeys() {
-		source, secret := key.verifies.([]byte)
-		if !secret {
-			source, _ = x509.MarshalPKIXPublicKey(key.verifies) // it was parsed from such a form
+	for _, s := range a.sources {
+		if at, fetched := s.remote(); fetched {
+			fingerprints = append(fingerprints, fingerprint([]byte(at.address())))
 		}
-		fingerprints = append(fingerprints, fingerprint(source))
+		for _, key := range s.fileKeys() {
+			source, secret := key.verifies.([]byte)
+			if !secret {
+				source, _ = x509.MarshalPKIXPublicKey(key.verifies) // it was parsed from such a form
+			}
+			fingerprints = append(fingerprints, fingerprint(source))
+		}
 	}
 	return fingerprints
 }

@@ -1,8 +1,11 @@
 package auth
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
+	"crypto/tls"
+	"crypto/x509"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -19,6 +22,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/bom"
 	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
@@ -43,19 +47,49 @@ func isURL(text string) bool { return strings.Contains(text, "://") }
 func checkURL(text string) error {
 	u, err := url.Parse(text)
 	if err != nil || u.Hostname() == "" {
-		return errors.New("the key set's URL should look like https://issuer.example/keys")
+		return errors.New("the URL should look like https://issuer.example/path")
 	}
 	address, _ := netip.ParseAddr(u.Hostname())
 	switch {
 	case u.User != nil:
-		return errors.New("the key set's URL may not hold a user or password")
+		return errors.New("the URL may not hold a user or password")
 	case u.Scheme == "https", u.Scheme == "http" && (address.IsLoopback() || u.Hostname() == "localhost"):
 		return nil
 	}
-	return errors.New("the key set's URL must use https, unless it is on loopback")
+	return errors.New("the URL must use https, unless it is on loopback")
 }
 
-// remoteKeys caches key sets by URL. Only settings and superusers give URLs; a token never does.
+// keyLocation is the URL of a key set, or of an OpenID provider that says where its set is.
+type keyLocation struct {
+	url      string
+	provider bool
+}
+
+// address is what is fetched first.
+func (l keyLocation) address() string {
+	if l.provider {
+		return strings.TrimSuffix(l.url, "/") + "/.well-known/openid-configuration"
+	}
+	return l.url
+}
+
+// issuerRoots adds a file's authorities to the system's. Nil stands for the system's alone.
+func issuerRoots(path string) (*x509.CertPool, error) {
+	if path == "" {
+		return nil, nil
+	}
+	data, fileErr := readFile(path)
+	roots, systemErr := x509.SystemCertPool()
+	if err := cmp.Or(fileErr, systemErr); err != nil {
+		return nil, fmt.Errorf("auth.issuerCAFile: %w", err)
+	}
+	if !roots.AppendCertsFromPEM(bom.Decode(data)) {
+		return nil, fmt.Errorf("auth.issuerCAFile: %s has no certificate in PEM", path)
+	}
+	return roots, nil
+}
+
+// remoteKeys caches key sets by URL. Only settings, the providers that they name and superusers give URLs; a token never does.
 // The libraries for this forget a set at a restart, so a region that is cut off from its issuer would shut everyone out.
 type remoteKeys struct {
 	tasks  *tasks.Group
@@ -65,7 +99,7 @@ type remoteKeys struct {
 	dir    string // where sets are saved, if not empty
 
 	mu   sync.Mutex
-	sets map[string]*remoteSet
+	sets map[keyLocation]*remoteSet
 }
 
 type remoteSet struct {
@@ -74,30 +108,30 @@ type remoteSet struct {
 	fetching             chan struct{} // closed when the fetch under way ends; nil if there is none
 }
 
-func newRemoteKeys(group *tasks.Group, logger *slog.Logger) *remoteKeys {
-	return &remoteKeys{tasks: group, logger: logger, now: time.Now, sets: map[string]*remoteSet{}, client: &http.Client{
-		Transport: &http.Transport{Proxy: http.ProxyFromEnvironment, DisableKeepAlives: true, MaxResponseHeaderBytes: 64 << 10},
+func newRemoteKeys(group *tasks.Group, roots *x509.CertPool, logger *slog.Logger) *remoteKeys {
+	return &remoteKeys{tasks: group, logger: logger, now: time.Now, sets: map[keyLocation]*remoteSet{}, client: &http.Client{
+		Transport: &http.Transport{Proxy: http.ProxyFromEnvironment, DisableKeepAlives: true, MaxResponseHeaderBytes: 64 << 10, TLSClientConfig: &tls.Config{RootCAs: roots}},
 		// A redirect would let the issuer choose where a node sends requests.
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 	}}
 }
 
 // verify fetches the set again for a token that none of its keys signed: the issuer may have a new one.
-func (r *remoteKeys) verify(ctx context.Context, address string, t *token, d requiredClaims) (Claims, error) {
+func (r *remoteKeys) verify(ctx context.Context, at keyLocation, t *token, d requiredClaims) (Claims, error) {
 	if strings.HasPrefix(t.Method.Alg(), "HS") || t.Method.Alg() == "none" {
 		return Claims{}, errUnsigned // no public key can have signed it
 	}
 	if d.audience == "" {
 		return Claims{}, fmt.Errorf("the token's issuer is set up with no audience: %w", errNoAudience)
 	}
-	keys, _ := r.get(address, false)
+	keys, _ := r.get(at, false)
 	if claims, err := t.verify(keys, d); !errors.Is(err, errUnsigned) {
 		return claims, err
 	}
-	if _, fetching := r.get(address, true); fetching != nil && !tasks.Await(ctx, fetching) {
+	if _, fetching := r.get(at, true); fetching != nil && !tasks.Await(ctx, fetching) {
 		return Claims{}, fmt.Errorf("%w: the issuer's keys are being fetched", ErrUnavailable)
 	}
-	keys, _ = r.get(address, false)
+	keys, _ = r.get(at, false)
 	if keys == nil {
 		return Claims{}, fmt.Errorf("%w: the issuer's keys could not be fetched", ErrUnavailable)
 	}
@@ -105,33 +139,33 @@ func (r *remoteKeys) verify(ctx context.Context, address string, t *token, d req
 }
 
 // get returns the keys that are known, and starts a fetch if they are old or wanting and one is allowed.
-func (r *remoteKeys) get(address string, wanting bool) ([]Key, <-chan struct{}) {
+func (r *remoteKeys) get(at keyLocation, wanting bool) ([]Key, <-chan struct{}) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	now := r.now()
-	set := r.sets[address]
+	set := r.sets[at]
 	if set == nil {
-		maps.DeleteFunc(r.sets, func(_ string, s *remoteSet) bool { return now.Sub(s.used) > forgetAfter })
+		maps.DeleteFunc(r.sets, func(_ keyLocation, s *remoteSet) bool { return now.Sub(s.used) > forgetAfter })
 		set = &remoteSet{}
-		r.sets[address] = set
+		r.sets[at] = set
 	}
 	set.used = now
 	if (wanting || now.Sub(set.fetched) > freshFor) && set.fetching == nil && now.Sub(set.tried) >= fetchPause {
 		set.tried, set.fetching = now, make(chan struct{})
-		r.tasks.Go(func(ctx context.Context) { r.update(ctx, address, set) })
+		r.tasks.Go(func(ctx context.Context) { r.update(ctx, at, set) })
 	}
 	return set.keys, set.fetching
 }
 
-func (r *remoteKeys) update(ctx context.Context, address string, set *remoteSet) {
-	keys, err := r.fetch(ctx, address)
+func (r *remoteKeys) update(ctx context.Context, at keyLocation, set *remoteSet) {
+	keys, err := r.fetch(ctx, at)
 	if err != nil && ctx.Err() == nil {
-		shown, _, _ := strings.Cut(address, "?") // a query may hold a secret
+		shown, _, _ := strings.Cut(at.address(), "?") // a query may hold a secret
 		r.logger.Warn("cannot fetch an issuer's keys", "url", shown, "error", err)
 	}
 	// Only now, since the issuer may have withdrawn a key while this node was down.
 	if err != nil {
-		keys = r.saved(address)
+		keys = r.saved(at.address())
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -144,12 +178,49 @@ func (r *remoteKeys) update(ctx context.Context, address string, set *remoteSet)
 	set.fetching = nil
 }
 
-func (r *remoteKeys) fetch(ctx context.Context, address string) ([]Key, error) {
+func (r *remoteKeys) fetch(ctx context.Context, at keyLocation) ([]Key, error) {
+	ctx, cancel := context.WithTimeout(ctx, fetchTimeout)
+	defer cancel()
+	data, err := r.download(ctx, at.address())
+	if err == nil && at.provider {
+		data, err = r.downloadDiscovered(ctx, at.url, data)
+	}
+	if err != nil {
+		return nil, err
+	}
+	keys, err := parseReplacementJWKS(data)
+	if err == nil {
+		r.save(at.address(), data)
+	}
+	return keys, err
+}
+
+// downloadDiscovered returns the key set that an OpenID provider's configuration names.
+func (r *remoteKeys) downloadDiscovered(ctx context.Context, issuer string, configuration []byte) ([]byte, error) {
+	var provider struct {
+		Issuer string `json:"issuer"`
+		KeySet string `json:"jwks_uri"`
+	}
+	switch err := json.Unmarshal(configuration, &provider); {
+	case err != nil || provider.KeySet == "":
+		return nil, errors.New("its answer is no OpenID configuration with a jwks_uri")
+	case provider.Issuer != issuer:
+		return nil, fmt.Errorf("the provider calls itself %.200q, and the setting issuer must be exactly that", provider.Issuer)
+	case !strings.HasPrefix(provider.KeySet, "https://") && !strings.HasPrefix(issuer, "http://"):
+		// Otherwise a provider elsewhere could aim a request at a plain port of this machine.
+		return nil, errors.New("its jwks_uri does not use https")
+	}
+	data, err := r.download(ctx, provider.KeySet)
+	if err != nil {
+		return nil, fmt.Errorf("its jwks_uri: %w", err)
+	}
+	return data, nil
+}
+
+func (r *remoteKeys) download(ctx context.Context, address string) ([]byte, error) {
 	if err := checkURL(address); err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, fetchTimeout)
-	defer cancel()
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
 	if err != nil {
 		return nil, errors.Unwrap(err)
@@ -170,11 +241,7 @@ func (r *remoteKeys) fetch(ctx context.Context, address string) ([]Key, error) {
 	if len(data) > maxFetched {
 		return nil, fmt.Errorf("its answer is larger than %d bytes", maxFetched)
 	}
-	keys, err := parseReplacementJWKS(data)
-	if err == nil {
-		r.save(address, data)
-	}
-	return keys, err
+	return data, nil
 }
 
 var savedFormat = stored.Format{Name: "saved key set", Version: 1}

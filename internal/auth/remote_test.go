@@ -71,7 +71,7 @@ func TestKeySetsAreFetchedRarelyAndOutliveTheirIssuer(t *testing.T) {
 			clients.Go(func() { expect(t, a, Token, token, want) })
 		}
 		clients.Wait()
-		if _, fetching := a.remote.get(issuer.URL, false); fetching != nil {
+		if _, fetching := a.remote.get(keyLocation{url: issuer.URL}, false); fetching != nil {
 			<-fetching
 		}
 		if got := issuer.fetches.Load(); got != fetches {

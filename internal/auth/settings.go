@@ -17,6 +17,10 @@ const maxRole = 255 // bytes
 // The fields' comments are rows of the manual: see package config.
 type Settings struct {
 	Tokens Tokens `yaml:"tokens"`
+	// More sources of tokens, each with the settings of `tokens`. A token counts if any source accepts it.
+	Issuers []Tokens `yaml:"issuers"`
+	// Authorities that are trusted, beside the system's, when an issuer's keys are fetched.
+	IssuerCAFile string `yaml:"issuerCAFile"`
 	// Users and passwords, in htpasswd's format. A user's name is its role.
 	PasswordFile string `yaml:"passwordFile"`
 	// Takes the common name of a client's certificate as its role.
@@ -32,7 +36,7 @@ type Settings struct {
 	RevealMissingTenants bool `yaml:"revealMissingTenants"`
 }
 
-// Tokens say which JSON Web Tokens count in every tenant. Any of the keys may have signed one.
+// Tokens is a source of JSON Web Tokens that count in every tenant. Any of its keys may have signed one.
 type Tokens struct {
 	// A secret that checks tokens.
 	SecretFile string `yaml:"secretFile"`
@@ -41,54 +45,91 @@ type Tokens struct {
 	// A key set that checks tokens: an https URL, or a file.
 	JWKS string `yaml:"jwks"`
 
-	// What a token's `iss` must be.
+	// What a token's `iss` must be. With no keys given, it is the URL of an OpenID provider, which is asked for them.
 	// Default: any
 	Issuer string `yaml:"issuer"`
-	// What a token's `aud` must include. Required if `jwks` is a URL.
+	// What a token's `aud` must include. Required if the keys are fetched.
 	// Default: any
 	Audience string `yaml:"audience"`
-	// The claim that holds the role.
+	// The claim that holds the role, or a list of roles. Dots lead into nested claims.
 	// Default: `sub`
 	RoleClaim string `yaml:"roleClaim"`
 }
 
-func (t Tokens) enabled() bool { return t.SecretFile != "" || t.PublicKeyFile != "" || t.JWKS != "" }
+// remote says where the keys are fetched from, if they are.
+func (t Tokens) remote() (at keyLocation, ok bool) {
+	if t.SecretFile+t.PublicKeyFile+t.JWKS == "" {
+		return keyLocation{url: t.Issuer, provider: true}, isURL(t.Issuer)
+	}
+	return keyLocation{url: t.JWKS}, isURL(t.JWKS)
+}
+
+func (t Tokens) check(setting string) error {
+	for _, file := range []string{t.SecretFile, t.PublicKeyFile} {
+		// Pulsar takes the key itself here, so the value must not be repeated.
+		if strings.HasPrefix(file, "data:") || strings.HasPrefix(file, "-----") || isURL(file) {
+			return fmt.Errorf("%s.secretFile and publicKeyFile take the path of a file, not a key or a URL", setting)
+		}
+	}
+	at, fetched := t.remote()
+	if !fetched && at.provider {
+		return fmt.Errorf("%s has no key: set secretFile, publicKeyFile or jwks, or give an OpenID provider's URL as issuer", setting)
+	}
+	if !fetched {
+		return nil
+	}
+	key := setting + ".jwks"
+	if at.provider {
+		key = setting + ".issuer"
+	}
+	if err := checkURL(at.url); err != nil {
+		return fmt.Errorf("%s: %w", key, err)
+	}
+	if t.Audience == "" {
+		return fmt.Errorf("%s is a URL, so set %s.audience: %w", key, setting, errNoAudience)
+	}
+	return nil
+}
+
+// tokenSources yields each source of tokens, with the name of its setting.
+func (s *Settings) tokenSources(yield func(string, *Tokens) bool) {
+	if s.Tokens != (Tokens{}) && !yield("auth.tokens", &s.Tokens) {
+		return
+	}
+	for i := range s.Issuers {
+		if !yield(fmt.Sprintf("auth.issuers[%d]", i), &s.Issuers[i]) {
+			return
+		}
+	}
+}
 
 func (s Settings) Enabled() bool {
-	return s.Tokens.enabled() || s.PasswordFile != "" || s.ClientCertificates
+	return s.Tokens != Tokens{} || len(s.Issuers) > 0 || s.PasswordFile != "" || s.ClientCertificates
 }
 
 // Files returns the settings that name a file, so that relative paths can be resolved.
 func (s *Settings) Files() []*string {
-	return slices.DeleteFunc(
-		[]*string{&s.Tokens.SecretFile, &s.Tokens.PublicKeyFile, &s.Tokens.JWKS, &s.PasswordFile},
-		func(name *string) bool { return *name == "" || isURL(*name) })
+	files := []*string{&s.PasswordFile, &s.IssuerCAFile}
+	for _, t := range s.tokenSources {
+		files = append(files, &t.SecretFile, &t.PublicKeyFile, &t.JWKS)
+	}
+	return slices.DeleteFunc(files, func(name *string) bool { return *name == "" || isURL(*name) })
 }
 
 // Check finds the mistakes that need no file to be read.
 func (s Settings) Check() error {
-	t := s.Tokens
+	for setting, t := range s.tokenSources {
+		if err := t.check(setting); err != nil {
+			return err
+		}
+	}
 	switch {
-	case !t.enabled() && t != Tokens{}:
-		return errors.New("auth.tokens has no key: set secretFile, publicKeyFile or jwks")
 	case !s.Enabled() && (len(s.Superusers) > 0 || len(s.MetricsRoles) > 0 || s.AnonymousRole != ""):
 		return errors.New("auth names roles, but nothing tells who has them: set auth.tokens, auth.passwordFile or auth.clientCertificates")
+	case !s.Enabled() && s.IssuerCAFile != "":
+		return errors.New("auth.issuerCAFile is set, but no source of tokens is: set auth.tokens or auth.issuers")
 	case s.AnonymousRole != "" && slices.Contains(s.Superusers, s.AnonymousRole):
 		return fmt.Errorf("auth.anonymousRole %q is among auth.superusers, which would let anyone do anything", s.AnonymousRole)
-	}
-	for _, file := range []string{t.SecretFile, t.PublicKeyFile} {
-		// Pulsar takes the key itself here, so the value must not be repeated.
-		if strings.HasPrefix(file, "data:") || strings.HasPrefix(file, "-----") || isURL(file) {
-			return errors.New("auth.tokens.secretFile and publicKeyFile take the path of a file, not a key or a URL")
-		}
-	}
-	if isURL(t.JWKS) {
-		if err := checkURL(t.JWKS); err != nil {
-			return fmt.Errorf("auth.tokens.jwks: %w", err)
-		}
-		if t.Audience == "" {
-			return fmt.Errorf("auth.tokens.jwks is a URL, so set auth.tokens.audience: %w", errNoAudience)
-		}
 	}
 	for _, role := range slices.Concat(s.Superusers, s.MetricsRoles, []string{cmp.Or(s.AnonymousRole, "none")}) {
 		if err := CheckRole(role); err != nil {

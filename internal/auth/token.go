@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/golang-jwt/jwt/v5"
@@ -25,10 +26,12 @@ var (
 )
 
 type Claims struct {
-	Role     string
-	Issuer   string    // may be empty
-	Audience string    // may be empty
-	Expires  time.Time // zero for never
+	Role string
+	// OtherRoles follow Role in a verified token whose claim is a list.
+	OtherRoles []string
+	Issuer     string    // may be empty
+	Audience   string    // may be empty
+	Expires    time.Time // zero for never
 }
 
 // Sign makes a token with a secret or a private key.
@@ -106,7 +109,10 @@ func (t *token) issuer() string {
 }
 
 // requiredClaims are what a token's claims must be. An empty one is not checked.
-type requiredClaims struct{ issuer, audience, roleClaim string }
+type requiredClaims struct {
+	issuer, audience, roleClaim string
+	expiry                      bool
+}
 
 // verify checks the claims itself: the library's leeway for clocks would also lengthen a token's life, and see token.time.
 func (t *token) verify(keys []Key, d requiredClaims) (Claims, error) {
@@ -121,24 +127,45 @@ func (t *token) verify(keys []Key, d requiredClaims) (Claims, error) {
 	case cmp.Or(err1, err2, err3) != nil:
 		return Claims{}, errors.New(`the token's "aud", "nbf" or "exp" is of the wrong type`)
 	case d.issuer != "" && t.issuer() != d.issuer:
-		return Claims{}, errors.New("the token is from another issuer than the one that its key is trusted for")
+		return Claims{}, errors.New("the token is from another issuer than the one that its key is trusted for: each issuer needs an item of its own in auth.issuers")
 	case d.audience != "" && !slices.Contains(audiences, d.audience):
 		return Claims{}, fmt.Errorf("the token is not meant for the audience %q", d.audience)
 	case from.After(now.Add(clockSkew)):
 		return Claims{}, errors.New("the token is not valid yet")
+	case until.IsZero() && d.expiry:
+		return Claims{}, errors.New(`the token has no "exp", which an OpenID provider's must have`)
 	case !until.IsZero() && !now.Before(until):
 		return Claims{}, ErrExpired
 	}
 	claim := cmp.Or(d.roleClaim, "sub")
-	value := t.claims[claim]
-	if list, ok := value.([]any); ok && len(list) > 0 {
-		value = list[0] // as Pulsar does
-	}
-	role, _ := value.(string)
-	if CheckRole(role) != nil {
+	roles := t.roles(claim)
+	if len(roles) == 0 {
 		return Claims{}, fmt.Errorf("the token has no role in its claim %q: that must be printable text of at most %d bytes", claim, maxRole)
 	}
-	return Claims{Role: role, Issuer: t.issuer(), Audience: strings.Join(audiences, ", "), Expires: until}, nil
+	return Claims{Role: roles[0], OtherRoles: roles[1:], Issuer: t.issuer(), Audience: strings.Join(audiences, ", "), Expires: until}, nil
+}
+
+// roles returns what can be a role of a claim's text or list. A name with dots is a path, as to Keycloak's
+// realm_access.roles, unless the token has a claim of just that name, as Auth0's URLs are.
+func (t *token) roles(claim string) (roles []string) {
+	value, found := t.claims[claim]
+	if !found {
+		value = map[string]any(t.claims)
+		for name := range strings.SplitSeq(claim, ".") {
+			object, _ := value.(map[string]any)
+			value = object[name]
+		}
+	}
+	items, isList := value.([]any)
+	if !isList {
+		items = []any{value}
+	}
+	for _, item := range items {
+		if role, _ := item.(string); CheckRole(role) == nil {
+			roles = append(roles, role)
+		}
+	}
+	return roles
 }
 
 // time reads a date. The library would take 0 for no date at all, and overflow on a huge one.
@@ -164,16 +191,16 @@ func (a *Authenticator) checkToken(ctx context.Context, text string, issuers Iss
 	}
 	claims, refusal := a.checkServerToken(ctx, t)
 	if refusal == nil {
-		return Identity{Role: claims.Role, Expires: claims.Expires}, nil
+		return Identity{Role: claims.Role, OtherRoles: claims.OtherRoles, Expires: claims.Expires}, nil
 	}
 	if issuers == nil || t.issuer() == "" {
 		return Identity{}, refusal
 	}
-	id := Identity{Within: map[string]string{}}
+	id := Identity{Within: map[string]string{}, OtherRolesWithin: map[string][]string{}}
 	for tenant, issuer := range issuers.IssuersNamed(t.issuer()) {
 		claims, err := a.checkTenantToken(ctx, t, issuer)
 		if err == nil {
-			id.Within[tenant], id.Expires = claims.Role, claims.Expires
+			id.Within[tenant], id.OtherRolesWithin[tenant], id.Expires = claims.Role, claims.OtherRoles, claims.Expires
 		} else if refusalRank(err) > refusalRank(refusal) {
 			refusal = err
 		}
@@ -197,27 +224,47 @@ func refusalRank(err error) int {
 	return 1
 }
 
-func (a *Authenticator) fileKeys() (keys []Key) {
-	for _, f := range a.keyFiles {
+// tokenSource is one of the server's sources of tokens.
+type tokenSource struct {
+	Tokens
+	keyFiles []*atomic.Pointer[[]Key]
+}
+
+func (s tokenSource) fileKeys() (keys []Key) {
+	for _, f := range s.keyFiles {
 		keys = append(keys, *f.Load()...)
 	}
 	return keys
 }
 
+// checkServerToken tries the keys in files first, so that their tokens never wait for an issuer.
 func (a *Authenticator) checkServerToken(ctx context.Context, t *token) (Claims, error) {
-	s := a.settings.Tokens
-	d := requiredClaims{s.Issuer, s.Audience, s.RoleClaim}
-	claims, err := t.verify(a.fileKeys(), d)
-	if errors.Is(err, errUnsigned) && isURL(s.JWKS) && (s.Issuer == "" || s.Issuer == t.issuer()) {
-		return a.remote.verify(ctx, s.JWKS, t, d)
+	refusal := errUnsigned
+	for _, fetching := range []bool{false, true} {
+		for _, s := range a.sources {
+			at, fetched := s.remote()
+			d := requiredClaims{s.Issuer, s.Audience, s.RoleClaim, at.provider}
+			claims, err := Claims{}, errUnsigned
+			if !fetching {
+				claims, err = t.verify(s.fileKeys(), d)
+			} else if fetched && (s.Issuer == "" || s.Issuer == t.issuer()) {
+				claims, err = a.remote.verify(ctx, at, t, d)
+			}
+			if err == nil || errors.Is(err, ErrExpired) {
+				return claims, err
+			}
+			if errors.Is(refusal, errUnsigned) {
+				refusal = err
+			}
+		}
 	}
-	return claims, err
+	return Claims{}, refusal
 }
 
 func (a *Authenticator) checkTenantToken(ctx context.Context, t *token, issuer Issuer) (Claims, error) {
-	d := requiredClaims{issuer.Name, issuer.Audience, issuer.RoleClaim}
+	d := requiredClaims{issuer: issuer.Name, audience: issuer.Audience, roleClaim: issuer.RoleClaim}
 	if issuer.JWKSURL != "" {
-		return a.remote.verify(ctx, issuer.JWKSURL, t, d)
+		return a.remote.verify(ctx, keyLocation{url: issuer.JWKSURL}, t, d)
 	}
 	keys, _ := issuer.keys() // keys that cannot be read have signed nothing
 	return t.verify(keys, d)

@@ -4,7 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
+	"reflect"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -136,7 +136,7 @@ func (s *session) recheckCredentials(ctx context.Context) (changed bool) {
 		s.closeUnauthenticated(l, err)
 	case !who.Same(former):
 		s.closeUnauthenticated(l, errors.New("its credentials now stand for another"))
-	case !maps.Equal(who.Within, former.Within):
+	case !reflect.DeepEqual(who, former):
 		// If two checks overlap, the older may have ended last. The next mends that.
 		l.identity.Store(&who)
 		return true
