@@ -282,6 +282,11 @@ func (subs *Subscriptions) Replicate(ctx context.Context, cursor *storage.Cursor
 	if err != nil {
 		return err
 	}
+	if subs.lookup(sub.name) != nil {
+		// A peer that missed the end still has the former subscription's properties, which must not come back.
+		held := cursor.Attributes()
+		cursor.MergeAttributes(held.WithProperties(subs.topic.log.Origin().Region, held.Get().Properties))
+	}
 	// Even if the write fails, the cursor has its replicated state and will be written again.
 	defer subs.install(sub)
 	return cursor.SetReplicated(ctx, sub, func() {

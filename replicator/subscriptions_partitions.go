@@ -54,7 +54,7 @@ func (subs *Subscriptions) extendToNewPartitions(replicated []*replicatedSubscri
 func (subs *Subscriptions) extend(ctx context.Context, sub *replicatedSubscription, count int) error {
 	sub.Lock()
 	state := sub.progress.State()
-	epoch, covered, inherited := state.Epoch, state.Partitions, state.ForAddedPartition().Append(nil)
+	epoch, covered, inherited := state.Epoch, state.Partitions, sub.withAttributes(state.ForAddedPartition()).Append(nil)
 	sub.Unlock()
 	for partition := max(covered, 1); partition < count; partition++ {
 		if err := subs.currentHost().ExtendToPartition(ctx, partition, sub.name, inherited); err != nil {

@@ -234,7 +234,7 @@ func (subs *Subscriptions) send(sub *replicatedSubscription, region string) {
 		updateID:     updateID,
 		hasLocalList: t.hasLocalList.Load(),
 	}
-	payload := withholdAcks(update, t.log).Append(frame.appendHeader(nil))
+	payload := sub.withAttributes(withholdAcks(update, t.log)).Append(frame.appendHeader(nil))
 	links.SendOn(last.flow, geo.Address{Region: region, Node: subs.nodes[region]}, ackUpdateService, payload)
 }
 
@@ -295,6 +295,7 @@ func (subs *Subscriptions) merge(ctx context.Context, frame *ackFrame, theirs *p
 		}
 		sub.Lock()
 		defer sub.Unlock()
+		sub.takeAttributes(theirs)
 		sub.respond(frame, outcome)
 		return nil
 	})
@@ -323,6 +324,7 @@ func (subs *Subscriptions) mergeAcks(frame *ackFrame, theirs *progress.State) bo
 	}
 	news, outcome := sub.progress.Receive(frame.from.Region, theirs)
 	acked := !news.Empty() && sub.cursor.ApplyRemoteAcks(news)
+	sub.takeAttributes(theirs)
 	sub.respond(frame, outcome)
 	sub.Unlock()
 	if acked {
@@ -372,7 +374,7 @@ func (subs *Subscriptions) applyEpochChange(ctx context.Context, host Host, fram
 	}
 	if cursor == nil {
 		merge()
-		return sub, outcome, subs.create(ctx, host, sub)
+		return sub, outcome, subs.create(ctx, host, sub, theirs.Attributes)
 	}
 	if begins {
 		defer subs.install(sub)
@@ -393,8 +395,8 @@ func (subs *Subscriptions) applyEpochChange(ctx context.Context, host Host, fram
 }
 
 // create gives this region a subscription that a peer has told of.
-func (subs *Subscriptions) create(ctx context.Context, host Host, sub *replicatedSubscription) error {
-	cursor, err := subs.topic.log.NewReplicatedCursor(ctx, sub.name, sub)
+func (subs *Subscriptions) create(ctx context.Context, host Host, sub *replicatedSubscription, attributes *storage.Attributes) error {
+	cursor, err := subs.topic.log.NewReplicatedCursor(ctx, sub.name, sub, attributes)
 	if err != nil {
 		return err
 	}

@@ -320,8 +320,8 @@ func (v CompactedView) LastMessage() (index int64, ok bool) {
 }
 
 // NewCursor is Log.NewCursor, for a start that may lie before what the log itself still holds.
-func (v CompactedView) NewCursor(ctx context.Context, name string, start int64, durable bool) (*Cursor, error) {
-	c := v.log.newCursor(name, durable)
+func (v CompactedView) NewCursor(ctx context.Context, name string, start int64, durable bool, attributes ...*Attributes) (*Cursor, error) {
+	c := v.log.newCursor(name, durable, attributes...)
 	c.readCompacted = v.consumer || v.log.chain.compacted.Load().exists()
 	return v.log.addCursor(ctx, c, start, true)
 }

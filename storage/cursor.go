@@ -9,6 +9,7 @@ import (
 	"math"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/RoaringBitmap/roaring/v2/roaring64"
@@ -28,6 +29,8 @@ type Cursor struct {
 	// saving lets one write to the state log run at a time. stateLog is nil unless the cursor is durable.
 	saving   sync.Mutex
 	stateLog *stateLog
+	// attributes are replaced under mu.
+	attributes atomic.Pointer[Attributes]
 
 	mu      sync.Mutex
 	acks    *acks.Set
@@ -95,8 +98,11 @@ func (cs *cursorSet) onEntryAppended(e *Entry) {
 	}
 }
 
-func (l *Log) newCursor(name string, durable bool) *Cursor {
+func (l *Log) newCursor(name string, durable bool, attributes ...*Attributes) *Cursor {
 	c := &Cursor{log: l, name: name, acks: acks.From(0)}
+	for _, a := range attributes {
+		c.attributes.Store(c.Attributes().merge(a))
+	}
 	if durable {
 		c.stateLog = l.newStateLog(cursorPart+name, name)
 	}
@@ -106,13 +112,16 @@ func (l *Log) newCursor(name string, durable bool) *Cursor {
 func (l *Log) loadCursor(ctx context.Context, name string, record []byte) error {
 	c := l.newCursor(name, true)
 	l.cursors.add(c)
-	return l.loadStateLog(ctx, c.stateLog, record, c.replay,
+	err := l.loadStateLog(ctx, c.stateLog, record, c.replay,
 		fmt.Sprintf("some acks of subscription %q had no sound copy, so their messages are delivered again", name))
+	c.attributes.Store(c.stateLog.record.Attributes)
+	return err
 }
 
-// NewCursor adds a cursor whose first unacked entry is start, or the nearest that the log has.
-func (l *Log) NewCursor(ctx context.Context, name string, start int64, durable bool) (*Cursor, error) {
-	return l.addCursor(ctx, l.newCursor(name, durable), start, false)
+// NewCursor adds a cursor whose first unacked entry is start, or the nearest that the log has. Any attributes are
+// saved in the same write.
+func (l *Log) NewCursor(ctx context.Context, name string, start int64, durable bool, attributes ...*Attributes) (*Cursor, error) {
+	return l.addCursor(ctx, l.newCursor(name, durable, attributes...), start, false)
 }
 
 func (l *Log) addCursor(ctx context.Context, c *Cursor, start int64, compacted bool) (*Cursor, error) {

@@ -55,8 +55,8 @@ type cursorReplication struct {
 }
 
 // NewReplicatedCursor adds a durable cursor at the log's first entry, in one write with its replicated state.
-func (l *Log) NewReplicatedCursor(ctx context.Context, name string, state ReplicatedState) (*Cursor, error) {
-	c := l.newCursor(name, true)
+func (l *Log) NewReplicatedCursor(ctx context.Context, name string, state ReplicatedState, attributes ...*Attributes) (*Cursor, error) {
+	c := l.newCursor(name, true, attributes...)
 	c.replicated = state
 	return l.addCursor(ctx, c, 0, false)
 }

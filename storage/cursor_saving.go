@@ -90,7 +90,10 @@ func (c *Cursor) save(ctx context.Context) error {
 	if !unsaved {
 		return nil
 	}
-	if c.stateLog.takesChanges() && !forgotten {
+	if c.attributesUnsaved() && c.stateLog.writer == nil {
+		return c.saveWhole(ctx, (*stateLog).checkpointAndClose) // no ack need follow
+	}
+	if c.stateLog.takesChanges() && !forgotten && !c.attributesUnsaved() {
 		if changes, floor := c.encodeState(false); c.stateLog.appendChanges(ctx, changes) == nil {
 			c.mu.Lock()
 			defer c.mu.Unlock()
@@ -130,6 +133,7 @@ func (c *Cursor) saveWhole(ctx context.Context, write func(*stateLog, context.Co
 	if !c.Durable() || c.deleted {
 		return nil
 	}
+	c.stateLog.attributes = c.attributes.Load()
 	whole, floor := c.encodeState(true)
 	err := write(c.stateLog, ctx, whole)
 
@@ -199,7 +203,7 @@ func (c *Cursor) encodeState(whole bool) (data []byte, floor int64) {
 	}
 	data = c.skippedThrough.append(stored.AppendBytes(nil, data))
 	floor = c.acks.Floor()
-	c.unsaved = c.redeliveries.forgotten
+	c.unsaved = c.redeliveries.forgotten || c.Durable() && c.stateLog.attributes != c.attributes.Load()
 	c.mu.Unlock()
 	// The replicated state is encoded second, so it has every ack that is written for the cursor.
 	if c.replicated != nil {

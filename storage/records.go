@@ -212,7 +212,7 @@ func ledgerKeys(ids []int64) []string {
 type LogMetadata struct {
 	Generation string
 	Properties map[string]string
-	Cursors    []string // the durable ones
+	Cursors    map[string]*Attributes // the durable ones, by name
 }
 
 // LogMetadata returns ErrNoLog for a log that does not exist, or is being deleted.
@@ -233,7 +233,9 @@ func (s *Service) LogMetadata(ctx context.Context, name string) (LogMetadata, er
 	}
 	o := LogMetadata{Generation: head.Generation, Properties: head.Properties}
 	for _, cursor := range cursors {
-		o.Cursors = append(o.Cursors, strings.TrimPrefix(cursor.Key, prefix))
+		var record stateLogRecord
+		_ = stateLogFormat.Unmarshal(cursor.Value, &record) // opening the log reports the damage
+		setKey(&o.Cursors, strings.TrimPrefix(cursor.Key, prefix), record.Attributes)
 	}
 	return o, nil
 }

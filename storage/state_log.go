@@ -30,6 +30,8 @@ var stateLogFormat = stored.Format{Name: "cursor or snapshot", Version: 1}
 type stateLogRecord struct {
 	Inline  []byte  `json:"inline,omitempty"`
 	Ledgers []int64 `json:"ledgers,omitempty"`
+	// Attributes are a cursor's. Version 1 drops them.
+	Attributes *Attributes `json:"attributes,omitempty"`
 }
 
 // A write is cut into entries of: u8 version | u8 flags | a piece.
@@ -47,6 +49,8 @@ type stateLog struct {
 	part   string
 	cursor string
 	record stateLogRecord
+	// attributes are for the next write of the record.
+	attributes *Attributes
 	// lostEntries says that load had to do without some writes.
 	lostEntries bool
 
@@ -64,6 +68,7 @@ func (s *stateLog) load(ctx context.Context, record []byte, apply func(whole boo
 	if err := stateLogFormat.Unmarshal(record, &s.record); err != nil {
 		return err
 	}
+	s.attributes = s.record.Attributes
 	if s.record.Inline != nil {
 		if err := apply(true, s.record.Inline); err != nil {
 			return err
@@ -228,6 +233,7 @@ func (s *stateLog) save(ctx context.Context, change cluster.Change, record state
 // commit writes the record, and deletes the ledgers that it no longer names.
 // Their writer, which is this state log, has stopped, so they need no closing first.
 func (s *stateLog) commit(ctx context.Context, change cluster.Change, record stateLogRecord) (revision int64, err error) {
+	record.Attributes = s.attributes
 	change.Puts = append(change.Puts, cluster.Record{Key: s.records.partKey(s.part), Value: stateLogFormat.Marshal(record)})
 	change.Deletes = append(change.Deletes, ledgerKeys(without(s.record.Ledgers, record.Ledgers))...)
 	s.record = record

@@ -7,6 +7,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/geminga-mq/geminga/broker/internal/topic"
+
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
@@ -16,9 +18,6 @@ import (
 const (
 	// maxLabel bounds a consumer's name and a client's version, which stats show.
 	maxLabel = 1024
-	// These bound the properties of one producer, consumer or subscription.
-	maxProperties    = 256
-	maxPropertyBytes = 16 << 10
 	// A request is kept until it is answered, so it counts once more for each requestUnit of its size.
 	requestUnit = 8 << 10
 	// maxReplicateTo bounds a message's replication list, which is stored apart from it.
@@ -33,15 +32,7 @@ func checkLabel(what, text string) error {
 }
 
 func checkProperties(owner string, properties []*pb.Property) error {
-	size := 0
-	for _, property := range properties {
-		size += len(property.GetKey()) + len(property.GetValue())
-	}
-	if len(properties) > maxProperties || size > maxPropertyBytes {
-		return errcode.NotAllowed.Errorf("the %s has %d properties of %d bytes, and the limits are %d of them and %d bytes in all",
-			owner, len(properties), size, maxProperties, maxPropertyBytes)
-	}
-	return nil
+	return topic.CheckProperties(errcode.NotAllowed, owner, propertyMap(properties))
 }
 
 // clientSlots counts a node's producers, consumers and topic watchers.

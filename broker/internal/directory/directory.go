@@ -209,8 +209,8 @@ func (d *Directory) Inherit(ctx context.Context, name names.Topic, log *storage.
 	if err != nil {
 		return err
 	}
-	for _, subscription := range inherited {
-		if _, err := log.NewCursor(ctx, subscription, 0, true); err != nil && !errors.Is(err, storage.ErrCursorExists) {
+	for subscription, attributes := range inherited {
+		if _, err := log.NewCursor(ctx, subscription, 0, true, attributes); err != nil && !errors.Is(err, storage.ErrCursorExists) {
 			return err
 		}
 	}
@@ -231,7 +231,7 @@ func (d *Directory) IsTerminated(ctx context.Context, name names.Topic) (bool, e
 }
 
 // InheritedSubscriptions returns the subscriptions that a topic would be given if it were made now.
-func (d *Directory) InheritedSubscriptions(ctx context.Context, name names.Topic) ([]string, error) {
+func (d *Directory) InheritedSubscriptions(ctx context.Context, name names.Topic) (map[string]*storage.Attributes, error) {
 	parent, index := name.Partition()
 	if index <= 0 || !name.Persistent {
 		return nil, nil

@@ -30,7 +30,7 @@ func (o *Subscriptions) Create(ctx context.Context, caller adminrpc.Caller, s Su
 			if err != nil {
 				return err
 			}
-			return t.Subscriptions().Create(ctx, s.Name, start)
+			return t.Subscriptions().Create(ctx, s.Name, start, nil)
 		})
 		if err == nil && replicated {
 			err = o.SetReplicated(ctx, caller, Subscription{Topic{Name: name}, s.Name}, true)

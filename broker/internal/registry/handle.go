@@ -210,7 +210,7 @@ func (r *Registry) reserveTopic(ctx context.Context, name names.Topic) (release 
 	if err != nil {
 		return func() {}, errcode.Unavailable.Errorf("topic %s cannot be made yet: %v", name, err)
 	}
-	return quota.ReserveTopic(r.Memory.Topics, name, inherited)
+	return quota.ReserveTopic(r.Memory.Topics, name, slices.Collect(maps.Keys(inherited)))
 }
 
 // prepare opens a handle's log, and reads what the topic needs before it may serve.

@@ -165,7 +165,7 @@ func TestANameHasOneTopicThroughRacingOpensUnloadsAndDeletes(t *testing.T) {
 			t.Fatal("an earlier topic of the name is still open")
 		}
 	}
-	check(t, last.Subscriptions().Create(t.Context(), "s", topic.Earliest))
+	check(t, last.Subscriptions().Create(t.Context(), "s", topic.Earliest, nil))
 	check(t, r.Delete(t.Context(), name, false, ""))
 	if _, err := r.Open(t.Context(), name, false); errcode.Of(err) != errcode.NotFound || len(r.Loaded()) > 0 {
 		t.Fatalf("after the delete, opening gives %v, and %d topics are loaded", err, len(r.Loaded()))

@@ -206,7 +206,7 @@ func subscriptionStats(log *storage.Log, of *topic.Subscription, ackSync map[str
 	sub, acks, cursor := of.Stats(now), of.AckState(), of.Cursor()
 	backlog := cursor.Backlog()
 	stats := Subscription{
-		Delivery: deliveryStats(sub.Traffic, 0), Type: sub.Mode.String(), IsDurable: cursor.Durable(),
+		Delivery: deliveryStats(sub.Traffic, 0), Type: cmp.Or(of.LastType(), "None"), IsDurable: cursor.Durable(),
 		MsgBacklog: backlog, MsgBacklogNoDelayed: max(0, backlog-sub.Delayed), MsgDelayed: sub.Delayed,
 		AckedAhead: cursor.Holes(), BacklogSize: log.BytesFrom(cursor.Floor()), Consumers: make([]Consumer, len(sub.Consumers)),
 		MsgRateExpired: sub.Expired.MessageRate, TotalMsgExpired: sub.Expired.Messages, LastExpireTimestamp: sub.Expired.LastMillis,
@@ -214,6 +214,9 @@ func subscriptionStats(log *storage.Log, of *topic.Subscription, ackSync map[str
 		AckStateBytes: acks.Bytes, BlockedOnAckState: acks.Paused, RefusedAcks: acks.Refused,
 		AckSync: ackSync, IsReplicated: ackSync != nil, Replicated: ackSync != nil,
 		Properties: orEmpty(of.Properties()), AllowOutOfOrderDelivery: sub.Keys.OutOfOrder,
+	}
+	if len(sub.Consumers) > 0 { // another region's may have come later
+		stats.Type = sub.Mode.String()
 	}
 	if sub.Mode == dispatch.KeyShared && sub.Keys.Sticky {
 		stats.KeySharedMode = "STICKY"
@@ -325,6 +328,9 @@ func addByKey[T any](sums, values map[string]T, add func(sum, value T) T) {
 }
 
 func addSubscription(sum, s Subscription) Subscription {
+	if sum.Type == "None" {
+		sum.Type = s.Type
+	}
 	sum.MsgRateOut += s.MsgRateOut
 	sum.MsgThroughputOut += s.MsgThroughputOut
 	sum.MsgOutCounter += s.MsgOutCounter

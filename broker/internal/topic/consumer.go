@@ -28,7 +28,7 @@ type SubscribeOptions struct {
 	Durable      bool              // otherwise the subscription goes with its last consumer
 	Start        StartPosition     // of a subscription that does not exist yet
 	Compacted    bool              // read the compacted ledger as far as it goes
-	Properties   map[string]string // of the subscription
+	Properties   map[string]string // of a subscription that does not exist yet
 
 	IDs        messageid.ConsumerOptions // but for Epoch and Compacted
 	NeedsEpoch bool                      // to keep its message ids from going down
@@ -103,7 +103,8 @@ func (s *Subscriptions) subscribe(ctx context.Context, o SubscribeOptions) (*Con
 				return nil, err
 			}
 		}
-		if err := s.create(ctx, s.messages.readable(o.View), o.Subscription, o.Start, o.Durable); err != nil {
+		attributes := s.firstAttributes(o.Properties).WithType(s.env.Region, o.Mode.String())
+		if err := s.create(ctx, s.messages.readable(o.View), o.Subscription, o.Start, o.Durable, attributes); err != nil {
 			return nil, err
 		}
 	}
@@ -141,14 +142,14 @@ func (s *Subscriptions) join(o SubscribeOptions, fresh bool) (*Consumer, error) 
 	}
 	sub.soughtAt.Store(nil)
 	sub.readsOnlyLog.Store(!o.Compacted)
-	if len(o.Properties) > 0 {
-		sub.properties.CompareAndSwap(nil, new(o.Properties))
-	}
 	return &Consumer{Consumer: consumer, set: s, sub: sub, reads: s.messages.readable(o.View)}, nil
 }
 
-// prepare gives a consumer that has just joined the replication that it asks for, and its ids. changeLock is held.
+// prepare gives a consumer that has just joined the type and the replication that it asks for, and its ids. changeLock is held.
 func (c *Consumer) prepare(ctx context.Context, o *SubscribeOptions) (err error) {
+	if held, name := c.sub.cursor.Attributes(), o.Mode.String(); held.Get().Type != name {
+		c.set.changeAttributes(c.sub, held.WithType(c.set.env.Region, name))
+	}
 	if o.Replicated {
 		if err := c.set.replicate(ctx, c.sub); err != nil {
 			return err

@@ -167,7 +167,7 @@ type readable interface {
 	PositionOf(index int64) storage.Position
 	LastMessage() (index int64, ok bool)
 	Search(ctx context.Context, millis int64) (int64, error)
-	NewCursor(ctx context.Context, name string, start int64, durable bool) (*storage.Cursor, error)
+	NewCursor(ctx context.Context, name string, start int64, durable bool, attributes ...*storage.Attributes) (*storage.Cursor, error)
 	Seek(ctx context.Context, cursor *storage.Cursor, index int64) error
 }
 

@@ -118,6 +118,11 @@ func (s *Subscriptions) moveCursor(ctx context.Context, name string, work func(*
 	if err := s.requirePersistent("skipped through or rewound"); err != nil {
 		return err
 	}
+	return s.changeAndSave(ctx, name, work)
+}
+
+// changeAndSave is moveCursor for a change that a non-persistent topic allows too.
+func (s *Subscriptions) changeAndSave(ctx context.Context, name string, work func(*Subscription) error) error {
 	if err := s.lockChanges(ctx); err != nil {
 		return err
 	}

@@ -45,23 +45,13 @@ type Subscription struct {
 	*dispatch.Subscription
 	cursor *storage.Cursor
 	ids    *messageid.Subscription // guarded by Subscriptions.changeLock
-	// properties are those of the first consumer that brought any since the topic was loaded.
-	properties atomic.Pointer[map[string]string]
-	// readsOnlyLog says that the last consumer since then did not read compacted.
+	// readsOnlyLog says that the last consumer since the topic was loaded did not read compacted.
 	readsOnlyLog atomic.Bool
 	// soughtAt is set while a non-durable subscription waits for the consumer that a seek has closed.
 	soughtAt atomic.Pointer[time.Time]
 }
 
 func (s *Subscription) Cursor() *storage.Cursor { return s.cursor }
-
-// Properties returns what its consumers have said of it, not to be changed.
-func (s *Subscription) Properties() map[string]string {
-	if properties := s.properties.Load(); properties != nil {
-		return *properties
-	}
-	return nil
-}
 
 // expired reports whether a durable subscription has had no consumer for longer than the policy allows.
 // A replicated one never has: its consumers may be in another region.
@@ -188,12 +178,15 @@ func (s *Subscriptions) change(ctx context.Context, work func() error) error {
 }
 
 // Create makes a durable subscription whose first message is the one at start.
-func (s *Subscriptions) Create(ctx context.Context, name string, start storage.Position) error {
+func (s *Subscriptions) Create(ctx context.Context, name string, start storage.Position, properties map[string]string) error {
+	if err := CheckProperties(errcode.Invalid, "subscription", properties); err != nil {
+		return err
+	}
 	return s.change(ctx, func() error {
 		if s.find(name) != nil {
 			return errcode.Exists.Errorf("topic %s already has a subscription %q", s.name, name)
 		}
-		return s.create(ctx, s.log.WithTrimmedSurvivors(), name, StartPosition{Position: start}, true)
+		return s.create(ctx, s.log.WithTrimmedSurvivors(), name, StartPosition{Position: start}, true, s.firstAttributes(properties))
 	})
 }
 
@@ -202,7 +195,7 @@ func (s *Subscriptions) Ensure(ctx context.Context, name string) error {
 	if s.rules.Load().NoAutoSubscriptions && s.find(name) == nil {
 		return s.errNoAutoSubscription(errcode.NotAllowed, name)
 	}
-	return errcode.Ignore(errcode.Exists, s.Create(ctx, name, Earliest))
+	return errcode.Ignore(errcode.Exists, s.Create(ctx, name, Earliest, nil))
 }
 
 func (s *Subscriptions) errNoAutoSubscription(code errcode.Code, name string) error {
@@ -210,7 +203,7 @@ func (s *Subscriptions) errNoAutoSubscription(code errcode.Code, name string) er
 }
 
 // create makes a subscription. changeLock is held.
-func (s *Subscriptions) create(ctx context.Context, log readable, name string, start StartPosition, durable bool) error {
+func (s *Subscriptions) create(ctx context.Context, log readable, name string, start StartPosition, durable bool, attributes *storage.Attributes) error {
 	if err := names.CheckSubscription(name); err != nil {
 		return errcode.Invalid.Errorf("%v", err)
 	}
@@ -230,7 +223,7 @@ func (s *Subscriptions) create(ctx context.Context, log readable, name string, s
 	if err != nil {
 		return err
 	}
-	cursor, err := log.NewCursor(ctx, name, at.Index, durable)
+	cursor, err := log.NewCursor(ctx, name, at.Index, durable, attributes)
 	if err != nil {
 		return errcode.Unavailable.Errorf("creating subscription %q of %s: %v", name, s.name, err)
 	}

@@ -52,9 +52,9 @@ func TestSubscriptions(t *testing.T) {
 	cases(t, map[string]func(*testing.T, *fixture){
 		"durable ones outlive the topic, in order of name": func(t *testing.T, f *fixture) {
 			for _, name := range []string{"m", "z", "a", "k"} {
-				wantCode(t, f.Subscriptions().Create(t.Context(), name, Earliest), errcode.None)
+				wantCode(t, f.Subscriptions().Create(t.Context(), name, Earliest, nil), errcode.None)
 			}
-			wantCode(t, f.Subscriptions().Create(t.Context(), "m", Earliest), errcode.Exists)
+			wantCode(t, f.Subscriptions().Create(t.Context(), "m", Earliest, nil), errcode.Exists)
 			wantCode(t, f.Subscriptions().Delete(t.Context(), "k", false), errcode.None)
 			wantCode(t, f.Subscriptions().Delete(t.Context(), "k", false), errcode.NotFound)
 			f.consumer("reader", dispatch.Exclusive, false)
@@ -142,13 +142,13 @@ func TestSubscriptions(t *testing.T) {
 				reader := f.consumer("s", dispatch.Exclusive, false)
 				race(t, []errcode.Code{errcode.Exists},
 					func() error { reader.Close(); return nil },
-					func() error { return f.Subscriptions().Create(t.Context(), "s", Earliest) })
+					func() error { return f.Subscriptions().Create(t.Context(), "s", Earliest, nil) })
 				wantCode(t, errcode.Ignore(errcode.NotFound, f.Subscriptions().Delete(t.Context(), "s", false)), errcode.None)
 				f.wantSubscriptions()
 			}
 		},
 		"a check expires messages, and then the idle subscription": func(t *testing.T, f *fixture) {
-			wantCode(t, f.Subscriptions().Create(t.Context(), "s", Earliest), errcode.None)
+			wantCode(t, f.Subscriptions().Create(t.Context(), "s", Earliest, nil), errcode.None)
 			f.publish(4)
 			f.apply(func(r *rules.Rules) { r.TTL, r.SubscriptionExpiry = time.Hour, 3*time.Hour })
 			for hours, backlog := range []int64{0: 4, 1: 0} {

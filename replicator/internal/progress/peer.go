@@ -120,6 +120,13 @@ func (s *Subscription) Resync(region string) {
 	}
 }
 
+// SendFullState has every peer sent the full state, for a change to what accompanies it.
+func (s *Subscription) SendFullState() {
+	for _, p := range s.peers {
+		p.queueFullState()
+	}
+}
+
 // NextUpdate returns when an update for a peer is due, if one is.
 func (s *Subscription) NextUpdate(region string) (at time.Time, due bool) {
 	p := s.peers[region]

@@ -14,6 +14,7 @@ package progress
 import (
 	"cmp"
 	"encoding/binary"
+	"encoding/json"
 	"fmt"
 	"math"
 	"slices"
@@ -63,6 +64,8 @@ type State struct {
 	Start, Acks storage.SequenceSet
 	// Partitions, on a topic's first partition, is how many of them are known to have this subscription or its end. It is zero elsewhere.
 	Partitions int
+	// Attributes accompany a full state on its way to another region or partition. The cursor keeps and merges them.
+	Attributes *storage.Attributes
 }
 
 // ForAddedPartition returns the state for a partition that this one does not cover: the same end, or else the subscription from the earliest message.
@@ -119,7 +122,7 @@ func later(a, b hlc.Stamp) hlc.Stamp { return slices.MaxFunc([]hlc.Stamp{a, b}, 
 // A state is the same on disk and on a link. Numbers are varints, and texts and lists have their length before them.
 //
 //	state:    u8 version | u8 phase | stamp | u8 full | acks |
-//	          if full: created | ended by (origin) | start | unless zero: partitions
+//	          if full: created | ended by (origin) | start | unless zero and last: partitions | if any: attributes, in JSON
 //	stamp:    milliseconds | counter | region
 //	response: u8 version | update id | u8 outcome | refusal | passed (origin, sequence number) | peers
 //	origin:   region | incarnation
@@ -132,8 +135,12 @@ func (s *State) Append(dst []byte) []byte {
 	}
 	dst = appendStamp(s.Acks.Append(append(dst, 1)), s.Created)
 	dst = s.Start.Append(codec.AppendOrigin(dst, s.EndedBy))
-	if s.Partitions > 0 {
+	if s.Partitions > 0 || s.Attributes != nil {
 		dst = stored.AppendInt(dst, int64(s.Partitions))
+	}
+	if s.Attributes != nil {
+		attributes, _ := json.Marshal(s.Attributes) // it has only texts and numbers
+		dst = stored.AppendBytes(dst, attributes)
 	}
 	return dst
 }
@@ -152,6 +159,9 @@ func Decode(data []byte) (*State, error) {
 	}
 	if err == nil && s.Full && len(f.Rest()) > 0 {
 		s.Partitions, err = int(min(f.Uint(), math.MaxInt32)), f.Err()
+	}
+	if err == nil && s.Full && len(f.Rest()) > 0 {
+		err = json.Unmarshal(f.Bytes(), &s.Attributes)
 	}
 	if err == nil && s.Epoch.Phase > Renewed {
 		err = fmt.Errorf("it is in phase %d", s.Epoch.Phase)

@@ -92,6 +92,7 @@ func (s *Subscription) replace(next State) {
 	}
 	s.state, s.exists = next, true
 	s.state.Full = true
+	s.state.Attributes = nil
 	s.stateReplaced()
 	for _, p := range s.peers {
 		p.hasSubscription = p.hasSubscription && wasLive
