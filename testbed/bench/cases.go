@@ -70,7 +70,7 @@ func allCases() []benchCase {
 		{name: "replicated-many", about: "1,000 topics in three regions, unbatched", shape: threeRegions, systems: pair, mode: async, run: consumeTail(manyTopics)},
 		{name: "replicated-paced", about: "The same at 5,000 msg/s", shape: threeRegions, systems: alone, mode: async, run: deliverAt(5000, manyTopics)},
 		{name: "churn", about: "Make and delete replicated topics", shape: threeRegions, systems: alone, run: churnTopics},
-	}, growthCases()...)
+	}, growthCases(allDimensions)...)
 }
 
 type caseFunc = func(context.Context, *trial) (figures, error)

@@ -63,6 +63,9 @@ func startGeminga(ctx context.Context, binary, dir string, s shape) (server, err
 			"GEMINGA_TLS_CERT=" + file("cert.pem"), "GEMINGA_TLS_KEY=" + file("key.pem"), "GEMINGA_TLS_CA=" + g.authority,
 		}
 	}
+	if s.setting != "" {
+		options.Env = append(options.Env, s.setting)
+	}
 	var err error
 	g.deployment, err = deployment.Start(ctx, options)
 	if err != nil {

@@ -9,8 +9,10 @@ import (
 	"strings"
 )
 
-// growthGroup stands for all of the growth cases in -cases.
-const growthGroup = "growth"
+// dimensionGroups has the dimensions of each table, under the name that stands for all of their cases in -cases.
+var dimensionGroups = map[string][]dimension{"growth": growthDimensions, "features": featureDimensions}
+
+var allDimensions = slices.Concat(growthDimensions, featureDimensions)
 
 const (
 	size           = "size"
@@ -37,35 +39,33 @@ type growthRow struct {
 	limit           float64
 }
 
-func allDimensions() []dimension {
-	return []dimension{
-		{"topics", "replicated topics", 1000, twoRegions, (*growing).withTopics, []growthRow{
-			{publishCPU, "Publish and copy, µs/msg", 0},
-			{resident, "Idle: resident MB of a node", 500},
-			{idleCPU, "Idle: % of a core for a node", 5},
-		}},
-		{"backlog", "messages of backlog", 500_000, oneNode, (*growing).withBacklog, []growthRow{
-			{publishCPU, "Publish, µs/msg", 0},
-			{deliverCPU, "Consume, µs/msg", 0},
-			{restartCrashed, "Restart after SIGKILL, ms", 0},
-			{restartStopped, "Restart after a stop, ms", 0},
-		}},
-		{"consumers", "consumers", 100, oneNode, (*growing).withConsumers, []growthRow{
-			{deliverCPU, "Publish and consume, Shared, µs/msg", 0},
-			{keySharedCPU, "The same, Key_Shared", 0},
-		}},
-		{"delayed", "delayed messages", 100_000, oneNode, (*growing).withDelays, []growthRow{
-			{publishCPU, "Publish, µs/msg", 0},
-			{deliverCPU, "Deliver, µs/msg", 0},
-			{p99, "Lateness, p99, ms", 0},
-		}},
-	}
+var growthDimensions = []dimension{
+	{"topics", "replicated topics", 1000, twoRegions, (*growing).withTopics, []growthRow{
+		{publishCPU, "Publish and copy, µs/msg", 0},
+		{resident, "Idle: resident MB of a node", 500},
+		{idleCPU, "Idle: % of a core for a node", 5},
+	}},
+	{"backlog", "messages of backlog", 500_000, oneNode, (*growing).withBacklog, []growthRow{
+		{publishCPU, "Publish, µs/msg", 0},
+		{deliverCPU, "Consume, µs/msg", 0},
+		{restartCrashed, "Restart after SIGKILL, ms", 0},
+		{restartStopped, "Restart after a stop, ms", 0},
+	}},
+	{"consumers", "consumers", 100, oneNode, (*growing).withConsumers, []growthRow{
+		{deliverCPU, "Publish and consume, Shared, µs/msg", 0},
+		{keySharedCPU, "The same, Key_Shared", 0},
+	}},
+	{"delayed", "delayed messages", 100_000, oneNode, (*growing).withDelays, []growthRow{
+		{publishCPU, "Publish, µs/msg", 0},
+		{deliverCPU, "Deliver, µs/msg", 0},
+		{p99, "Lateness, p99, ms", 0},
+	}},
 }
 
 func (d dimension) caseName(times int) string { return fmt.Sprintf("%s-x%d", d.name, times) }
 
-func growthCases() (cases []benchCase) {
-	for _, d := range allDimensions() {
+func growthCases(dimensions []dimension) (cases []benchCase) {
+	for _, d := range dimensions {
 		for _, times := range []int{1, 10} {
 			cases = append(cases, benchCase{
 				name: d.caseName(times), about: fmt.Sprintf("Growth: %d %s", d.usual*times, d.unit), systems: []string{ours}, extra: true,
@@ -76,12 +76,14 @@ func growthCases() (cases []benchCase) {
 	return cases
 }
 
-// expandGrowth replaces growthGroup in a list of cases.
-func expandGrowth(list string) string {
-	names := strings.Split(list, ",")
-	if i := slices.Index(names, growthGroup); i >= 0 {
-		names = slices.Delete(names, i, i+1)
-		for _, c := range growthCases() {
+// expandGroups replaces the names of dimensionGroups in a list of cases.
+func expandGroups(list string) string {
+	var names []string
+	for name := range strings.SplitSeq(list, ",") {
+		if dimensionGroups[name] == nil {
+			names = append(names, name)
+		}
+		for _, c := range growthCases(dimensionGroups[name]) {
 			names = append(names, c.name)
 		}
 	}
@@ -115,17 +117,29 @@ func (d dimension) measure(ctx context.Context, t *trial, amount int) (figures, 
 
 // cost records the servers' CPU time for each message that work moves.
 func (g *growing) cost(ctx context.Context, figure string, work func() (int64, error)) error {
-	phase := *g.trial
-	phase.name += "-" + figure // of its profiles
-	measured, err := phase.measure(ctx, work)
+	measured, err := g.phase(ctx, figure, work)
 	g.figures[figure] = measured[serverCPU]
 	return err
 }
 
+// elapsed records how many milliseconds work takes.
+func (g *growing) elapsed(ctx context.Context, figure string, work func() error) error {
+	measured, err := g.phase(ctx, figure, func() (int64, error) { return 1, work() })
+	g.figures[figure] = measured[seconds] * 1000
+	return err
+}
+
+// phase measures one part of a trial, whose profiles get a name of their own.
+func (g *growing) phase(ctx context.Context, name string, work func() (int64, error)) (figures, error) {
+	part := *g.trial
+	part.name += "-" + name
+	return part.measure(ctx, work)
+}
+
 // growthTable has the rows of each dimension of which both sizes were measured.
-func (r *report) growthTable() string {
+func (r *report) growthTable(dimensions []dimension) string {
 	var rows [][]string
-	for _, d := range allDimensions() {
+	for _, d := range dimensions {
 		usual, larger := r.seriesOf(d.caseName(1)), r.seriesOf(d.caseName(10))
 		if len(usual) == 0 || len(larger) == 0 {
 			continue

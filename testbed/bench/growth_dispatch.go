@@ -38,7 +38,7 @@ func (g *growing) share(ctx context.Context, count int, kind pulsar.Subscription
 	if err != nil {
 		return err
 	}
-	sender, err := g.editingSender(topic, func(i int, m *pulsar.ProducerMessage) { m.Key = strconv.Itoa(i) })
+	sender, err := g.editingSender(topic, 0, func(i int, m *pulsar.ProducerMessage) { m.Key = strconv.Itoa(i) })
 	if err != nil {
 		return err
 	}
@@ -73,7 +73,7 @@ func (g *growing) withDelays(ctx context.Context, count int) error {
 		return err
 	}
 	firstDue := time.Now().Add(time.Duration(count)*time.Second/delayedInRate*3/2 + time.Second)
-	sender, err := g.editingSender(topic, func(i int, m *pulsar.ProducerMessage) {
+	sender, err := g.editingSender(topic, 0, func(i int, m *pulsar.ProducerMessage) {
 		m.DeliverAt = firstDue.Add(time.Duration(i*scatter%count) * time.Second / delayedOutRate)
 		m.Payload = bytes.Clone(m.Payload)
 		binary.BigEndian.PutUint64(m.Payload, uint64(m.DeliverAt.UnixMilli()))
@@ -129,10 +129,10 @@ func (g *growing) attach(topic string, count int, each pulsar.ConsumerOptions, r
 	}, err
 }
 
-// editingSender sends unbatched messages, and passes each to edit first, with its number.
-func (g *growing) editingSender(topic string, edit func(int, *pulsar.ProducerMessage)) (load.Sender, error) {
+// editingSender passes each message to edit first, with its number. With no batchDelay it does not batch.
+func (g *growing) editingSender(topic string, batchDelay time.Duration, edit func(int, *pulsar.ProducerMessage)) (load.Sender, error) {
 	next := 0
-	return load.Produce(g.first().client, g.fullNames(topic), load.Producing{Timeout: patience, Edit: func(m *pulsar.ProducerMessage) {
+	return load.Produce(g.first().client, g.fullNames(topic), load.Producing{BatchDelay: batchDelay, Timeout: patience, Edit: func(m *pulsar.ProducerMessage) {
 		edit(next, m)
 		next++
 	}})

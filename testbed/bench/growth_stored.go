@@ -18,10 +18,7 @@ const (
 
 // withTopics gives each topic a replicated subscription with a backlog, and leaves its ledgers open.
 func (g *growing) withTopics(ctx context.Context, count int) error {
-	topics := make([]string, count)
-	for i := range topics {
-		topics[i] = fmt.Sprint("topic-", i)
-	}
+	topics := numbered("topic-", count)
 	err := load.Each(count, func(i int) error {
 		return call(ctx, http.MethodPut, g.route(g.first(), topics[i])+"/subscription/"+load.Subscription+"?replicated=true", nil)
 	})

@@ -24,7 +24,7 @@ import (
 
 type options struct {
 	cases, systems, modes string
-	rounds                int
+	rounds, minutes       int
 	duration, warmUp      time.Duration
 	backlog, catchUp      int64
 	growthScale           float64
@@ -36,7 +36,7 @@ type options struct {
 func main() {
 	var o options
 	cache, _ := os.UserCacheDir() // without one, the cache is in the working folder
-	flag.StringVar(&o.cases, "cases", "", "the `cases` to run, separated by commas; growth is all of that kind (default: all that are not marked extra)")
+	flag.StringVar(&o.cases, "cases", "", "the `cases` to run, separated by commas; growth and features are all of those kinds (default: all that are not marked extra)")
 	flag.StringVar(&o.systems, "systems", "", "the `systems` to run them on (default: all)")
 	flag.StringVar(&o.modes, "modes", "", "only these publish `modes`, where a system has several (default: all)")
 	flag.IntVar(&o.rounds, "rounds", 3, "how often to run everything")
@@ -44,7 +44,8 @@ func main() {
 	flag.DurationVar(&o.warmUp, "warm-up", 500*time.Millisecond, "the untimed part before it; a JVM gets several times as long")
 	flag.Int64Var(&o.backlog, "backlog", 500_000, "`messages` in the case backlog")
 	flag.Int64Var(&o.catchUp, "catch-up", 1_000_000, "`messages` in the case catch-up")
-	flag.Float64Var(&o.growthScale, "growth-scale", 1, "a `factor` for the sizes of the growth cases")
+	flag.IntVar(&o.minutes, "minutes", 10, "the length of the case sustained")
+	flag.Float64Var(&o.growthScale, "growth-scale", 1, "a `factor` for the sizes of the growth and feature cases")
 	flag.StringVar(&o.geminga, "geminga", "", "the `binary` to measure (default: build it)")
 	flag.StringVar(&o.out, "out", "geminga-data/bench", "`folder` for results.json, results.md and results.svg")
 	flag.StringVar(&o.dir, "dir", os.TempDir(), "a `folder` on the disk that the servers are to use")
@@ -59,7 +60,7 @@ func main() {
 	if flag.NArg() > 0 {
 		var merged *report
 		if merged, err = mergeFiles(o.out, flag.Args()); err == nil {
-			fmt.Print(merged.targetTable(), merged.growthTable())
+			fmt.Print(merged.targetTable(), merged.growthTable(allDimensions))
 		}
 	} else {
 		err = run(ctx, o)
@@ -107,10 +108,10 @@ func choose[T any](kind, list string, items []T, describe func(T) (name string, 
 }
 
 func run(ctx context.Context, o options) error {
-	if o.rounds < 1 || o.duration <= 0 || o.warmUp < 0 || o.backlog < 1 || o.catchUp < 1 || !(o.growthScale > 0) {
-		return errors.New("-rounds, -duration, -backlog, -catch-up and -growth-scale must be more than 0, and -warm-up not less")
+	if o.rounds < 1 || o.minutes < 1 || o.duration <= 0 || o.warmUp < 0 || o.backlog < 1 || o.catchUp < 1 || !(o.growthScale > 0) {
+		return errors.New("-rounds, -minutes, -duration, -backlog, -catch-up and -growth-scale must be more than 0, and -warm-up not less")
 	}
-	cases, caseErr := choose("case", expandGrowth(o.cases), allCases(), func(c benchCase) (string, bool) { return c.name, !c.extra })
+	cases, caseErr := choose("case", expandGroups(o.cases), allCases(), func(c benchCase) (string, bool) { return c.name, !c.extra })
 	systems, systemErr := choose("system", o.systems, allSystems(), func(s *system) (string, bool) { return s.name, true })
 	modes, modeErr := choose("mode", o.modes, bulkModes, func(m mode) (string, bool) { return string(m), true })
 	if err := errors.Join(caseErr, systemErr, modeErr); err != nil {

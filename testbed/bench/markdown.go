@@ -19,7 +19,8 @@ func (r *report) markdown() string {
 		}
 	}
 	section("Targets", r.targetTable())
-	section("Growth", r.growthTable())
+	section("Growth", r.growthTable(growthDimensions))
+	section("Features", r.growthTable(featureDimensions))
 	section("The disk's own limit", r.diskTable())
 	text.WriteString("\nEach figure is the median of its rounds. The lowest and highest follow it in brackets.\n")
 	for _, c := range allCases() {

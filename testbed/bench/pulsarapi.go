@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"strings"
 	"time"
 
 	"github.com/apache/pulsar-client-go/pulsar"
@@ -132,7 +133,11 @@ var loopback = &http.Client{Timeout: patience, Transport: &http.Transport{MaxIdl
 
 // call decodes the answer as JSON into result, unless that is nil or a *[]byte.
 func call(ctx context.Context, method, url string, result any) error {
-	request, err := http.NewRequestWithContext(ctx, method, url, nil)
+	return callWith(ctx, method, url, "", result)
+}
+
+func callWith(ctx context.Context, method, url, content string, result any) error {
+	request, err := http.NewRequestWithContext(ctx, method, url, strings.NewReader(content))
 	if err != nil {
 		return err
 	}

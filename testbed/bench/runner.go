@@ -92,7 +92,7 @@ func (r *runner) run(ctx context.Context, sessions []session) error {
 			return err
 		}
 	}
-	fmt.Print(r.report.targetTable(), r.report.growthTable())
+	fmt.Print(r.report.targetTable(), r.report.growthTable(allDimensions))
 	fmt.Fprintln(os.Stderr, "The results are in", r.options.out)
 	if r.failures > 0 {
 		return fmt.Errorf("%d of %d runs failed", r.failures, len(r.report.Results))
@@ -168,7 +168,7 @@ func (r *runner) modesOf(c benchCase, s *system) []mode {
 }
 
 func attempt(ctx context.Context, c benchCase, t *trial) (figures, error) {
-	ctx, cancel := context.WithTimeout(ctx, trialTimeout)
+	ctx, cancel := context.WithTimeout(ctx, trialTimeout+time.Duration(t.minutes)*time.Minute)
 	defer cancel()
 	syscall.Sync() // or this case would pay for what the last left unwritten
 	measured, err := c.run(ctx, t)

@@ -37,7 +37,8 @@ type sending struct {
 type shape struct {
 	regions, nodes int
 	rtt            time.Duration
-	tls            bool // between the client and the server
+	tls            bool   // between the client and the server
+	setting        string // an environment variable for Geminga's nodes, which otherwise have the defaults
 }
 
 var (

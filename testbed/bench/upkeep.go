@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net/http"
+	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -20,7 +21,6 @@ import (
 
 const (
 	idleTopics, churnedTopics = 3000, 300
-	sustainedMinutes          = 10
 
 	topicMemory   = "kilobytesPerTopic"
 	topicCPU      = "millisPerTopic"
@@ -115,23 +115,37 @@ func sustain(ctx context.Context, t *trial) (figures, error) {
 		return nil, err
 	}
 	defer sender.Close()
-	var rates, disk []float64
+	var rates []float64
+	watching, stopWatching := context.WithCancel(ctx)
+	defer stopWatching()
+	mostDisk := make(chan float64, 1)
+	go func() { mostDisk <- watchDisk(watching, t.dir) }()
 	measured, err := t.measure(ctx, func() (int64, error) {
-		for range sustainedMinutes {
+		for range t.minutes {
 			before, began := t.meter.Receipted.Load(), time.Now()
 			if err := t.meter.Publish(ctx, sender, load.Plan{Size: t.size, Duration: time.Minute, Lead: tailLead}); err != nil {
 				return 0, err
 			}
 			rates = append(rates, float64(t.meter.Receipted.Load()-before)/time.Since(began).Seconds())
-			disk = append(disk, allocated(t.dir)/1e6)
+			fmt.Fprintf(os.Stderr, "  minute %d: %s msg/s, %s MB on disk\n", len(rates), number(rates[len(rates)-1]), number(allocated(t.dir)/1e6))
 		}
 		return t.meter.Receipted.Load(), t.awaitConsumed(ctx, topics...)
 	})
 	if err != nil {
 		return nil, err
 	}
-	measured[slowestMinute], measured[diskUsed] = slices.Min(rates), slices.Max(disk)
+	stopWatching()
+	measured[slowestMinute], measured[diskUsed] = slices.Min(rates), <-mostDisk/1e6
 	return measured, t.checkStored(ctx, topics, t.meter.Receipted.Load())
+}
+
+// watchDisk returns the most that a folder takes, until ctx ends. It looks each second, since volumes come and go faster
+// than by the minute.
+func watchDisk(ctx context.Context, dir string) (most float64) {
+	for ; ctx.Err() == nil; load.Sleep(ctx, time.Second) {
+		most = max(most, allocated(dir))
+	}
+	return most
 }
 
 // allocated counts blocks, since a volume's files are sparse. Files that go meanwhile count for nothing.
