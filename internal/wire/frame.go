@@ -255,13 +255,18 @@ type Reader struct {
 	// Admit, if set, is asked before a frame gets a buffer of its own, and may block. The head has
 	// the frame's command, or no kind if that has not all arrived.
 	Admit func(head Frame, size int) error
-	Limit int
+	// Streams, if set, is asked before Admit. If it says yes, Next returns only the head, and the caller must call
+	// CopyFrame or SkipFrame. Such a frame never needs a buffer of its own.
+	Streams func(head Frame) bool
+	Limit   int
 
 	src         io.Reader
 	own         []byte
 	busy, large *[]byte // borrowed, or nil
 	buf         []byte  // own or *busy
 	start, end  int     // the unread part of buf
+	size        int     // of the last frame, after its first four bytes
+	streaming   bool    // only the head of the last frame has been read
 }
 
 // NewReader returns a reader that refuses frames of more than limit bytes.
@@ -283,7 +288,8 @@ func (r *Reader) Next() (Frame, error) {
 	if int64(size) > int64(r.Limit) {
 		return Frame{}, fmt.Errorf("%w: %d bytes, and the limit is %d%s", ErrTooLarge, size, r.Limit, otherProtocol(r.buf[r.start:]))
 	}
-	whole := 4 + int(size)
+	r.size = int(size)
+	whole := 4 + r.size
 	if err := r.fill(min(whole, busySize)); err != nil {
 		return Frame{}, err
 	}
@@ -304,6 +310,51 @@ func (r *Reader) Next() (Frame, error) {
 func (r *Reader) HasFrame() bool {
 	_, _, whole := CutSized(r.buf[r.start:r.end])
 	return whole
+}
+
+// IsStreaming reports whether the rest of the last frame has yet to be read.
+func (r *Reader) IsStreaming() bool { return r.streaming }
+
+// CopyFrame writes the last frame as it came, with its size. The Frame is not valid afterwards. It does not serve for a
+// PING or a PONG, whose bytes are not kept.
+func (r *Reader) CopyFrame(w io.Writer) error {
+	switch {
+	case r.streaming:
+		return r.stream(w)
+	case r.large != nil:
+		if _, err := w.Write(binary.BigEndian.AppendUint32(nil, uint32(r.size))); err != nil {
+			return err
+		}
+		_, err := w.Write((*r.large)[:r.size])
+		return err
+	}
+	_, err := w.Write(r.buf[r.start-r.size-4 : r.start])
+	return err
+}
+
+// SkipFrame reads whatever is left of the last frame.
+func (r *Reader) SkipFrame() error {
+	if !r.streaming {
+		return nil
+	}
+	return r.stream(io.Discard)
+}
+
+// stream passes on a frame whose beginning fills the buffer, and the rest through that buffer.
+func (r *Reader) stream(w io.Writer) error {
+	r.streaming = false
+	for piece, left := r.buf, 4+r.size-len(r.buf); ; left -= len(piece) {
+		if _, err := w.Write(piece); err != nil || left == 0 {
+			return err
+		}
+		n, err := io.ReadAtLeast(r.src, r.buf[:min(left, len(r.buf))], 1)
+		if errors.Is(err, io.EOF) {
+			return io.ErrUnexpectedEOF
+		} else if err != nil {
+			return err
+		}
+		piece = r.buf[:n]
+	}
 }
 
 // otherProtocol explains a frame's size that is really the opening of a client with the wrong port or scheme.
@@ -329,8 +380,12 @@ func (r *Reader) Release() {
 // nextLarge reads the rest of a frame whose beginning fills the buffer.
 func (r *Reader) nextLarge(size int) (Frame, error) {
 	beginning := r.buf[4:]
+	head, _ := ParseFrame(beginning) // a fault shows again in the whole frame
+	if r.Streams != nil && r.Streams(head) {
+		r.streaming, r.start, r.end = true, 0, 0
+		return head, nil
+	}
 	if r.Admit != nil {
-		head, _ := ParseFrame(beginning) // a fault shows again in the whole frame
 		if err := r.Admit(head, size); err != nil {
 			return Frame{}, err
 		}

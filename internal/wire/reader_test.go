@@ -122,3 +122,33 @@ func TestAnotherProtocolIsNamed(t *testing.T) {
 		}
 	}
 }
+
+func TestReaderCopiesFramesAsTheyCame(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		sizes := rapid.SliceOfN(rapid.OneOf(rapid.IntRange(0, 2*idleSize), rapid.IntRange(busySize-30, busySize), rapid.IntRange(busySize, 5*busySize)), 0, 12).Draw(t, "sizes")
+		var frames [][]byte
+		for i, size := range sizes {
+			frames = append(frames, AppendFrame(nil, pb.Kind_SEND, &pb.Send{Sequence: new(uint64(i))}, bytes.Repeat([]byte{byte(i)}, size)))
+		}
+		reader := NewReader(choppy{bytes.NewReader(bytes.Join(frames, nil)), rand.New(rand.NewPCG(u64.Draw(t, "seed"), 0))}, 1<<20)
+		reader.Streams = func(Frame) bool { return rapid.Bool().Draw(t, "streams") }
+		for i, want := range frames {
+			frame, err := reader.Next()
+			if err != nil || frame.Kind != pb.Kind_SEND || reader.IsStreaming() && reader.large != nil {
+				t.Fatalf("frame %d is a %v, and has a buffer of its own: %t; %v", i, frame.Kind, reader.large != nil, err)
+			}
+			var copied bytes.Buffer
+			if rapid.Bool().Draw(t, "skipped") {
+				err, want = reader.SkipFrame(), nil
+			} else {
+				err = reader.CopyFrame(&copied)
+			}
+			if err != nil || !bytes.Equal(copied.Bytes(), want) {
+				t.Fatalf("frame %d came out as %d bytes, not %d: %v", i, copied.Len(), len(want), err)
+			}
+		}
+		if _, err := reader.Next(); !errors.Is(err, io.EOF) {
+			t.Fatalf("at the end: %v", err)
+		}
+	})
+}

@@ -1109,9 +1109,13 @@ type Connect struct {
 	Secret        []byte                 `protobuf:"bytes,3,opt,name=secret" json:"secret,omitempty"`
 	Protocol      *int32                 `protobuf:"varint,4,opt,name=protocol" json:"protocol,omitempty"`
 	Method        *string                `protobuf:"bytes,5,opt,name=method" json:"method,omitempty"`
+	// The host:port that a lookup named, from a client that dialled its service URL in place of that.
+	Broker *string `protobuf:"bytes,6,opt,name=broker" json:"broker,omitempty"`
 	// A proxy sets it to the role that it acts for.
-	OnBehalfOf    *string           `protobuf:"bytes,7,opt,name=on_behalf_of,json=onBehalfOf" json:"on_behalf_of,omitempty"`
-	Features      *Connect_Features `protobuf:"bytes,10,opt,name=features" json:"features,omitempty"`
+	OnBehalfOf *string           `protobuf:"bytes,7,opt,name=on_behalf_of,json=onBehalfOf" json:"on_behalf_of,omitempty"`
+	Features   *Connect_Features `protobuf:"bytes,10,opt,name=features" json:"features,omitempty"`
+	// Geminga's own: the host:port of the client that a node relays. It counts only on the port between nodes.
+	ClientAddress *string `protobuf:"bytes,1000,opt,name=client_address,json=clientAddress" json:"client_address,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1174,6 +1178,13 @@ func (x *Connect) GetMethod() string {
 	return ""
 }
 
+func (x *Connect) GetBroker() string {
+	if x != nil && x.Broker != nil {
+		return *x.Broker
+	}
+	return ""
+}
+
 func (x *Connect) GetOnBehalfOf() string {
 	if x != nil && x.OnBehalfOf != nil {
 		return *x.OnBehalfOf
@@ -1186,6 +1197,13 @@ func (x *Connect) GetFeatures() *Connect_Features {
 		return x.Features
 	}
 	return nil
+}
+
+func (x *Connect) GetClientAddress() string {
+	if x != nil && x.ClientAddress != nil {
+		return *x.ClientAddress
+	}
+	return ""
 }
 
 // Challenge is AUTH_CHALLENGE, and AUTH_RESPONSE.
@@ -1386,6 +1404,8 @@ type LookupReply struct {
 	Authoritative *bool                  `protobuf:"varint,5,opt,name=authoritative" json:"authoritative,omitempty"`
 	Code          *Code                  `protobuf:"varint,6,opt,name=code,enum=geminga.wire.Code" json:"code,omitempty"`
 	Reason        *string                `protobuf:"bytes,7,opt,name=reason" json:"reason,omitempty"`
+	// The client is to dial its service URL, and name the broker in its CONNECT.
+	Relayed       *bool `protobuf:"varint,8,opt,name=relayed" json:"relayed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1467,6 +1487,13 @@ func (x *LookupReply) GetReason() string {
 		return *x.Reason
 	}
 	return ""
+}
+
+func (x *LookupReply) GetRelayed() bool {
+	if x != nil && x.Relayed != nil {
+		return *x.Relayed
+	}
+	return false
 }
 
 type Partitions struct {
@@ -3838,16 +3865,18 @@ const file_geminga_wire_proto_rawDesc = "" +
 	"\aFailure\x12\x18\n" +
 	"\arequest\x18\x01 \x01(\x04R\arequest\x12&\n" +
 	"\x04code\x18\x02 \x01(\x0e2\x12.geminga.wire.CodeR\x04code\x12\x16\n" +
-	"\x06reason\x18\x03 \x01(\tR\x06reason\"\x9b\x02\n" +
+	"\x06reason\x18\x03 \x01(\tR\x06reason\"\xdb\x02\n" +
 	"\aConnect\x12%\n" +
 	"\x0eclient_version\x18\x01 \x01(\tR\rclientVersion\x12\x16\n" +
 	"\x06secret\x18\x03 \x01(\fR\x06secret\x12\x1a\n" +
 	"\bprotocol\x18\x04 \x01(\x05R\bprotocol\x12\x16\n" +
-	"\x06method\x18\x05 \x01(\tR\x06method\x12 \n" +
+	"\x06method\x18\x05 \x01(\tR\x06method\x12\x16\n" +
+	"\x06broker\x18\x06 \x01(\tR\x06broker\x12 \n" +
 	"\fon_behalf_of\x18\a \x01(\tR\n" +
 	"onBehalfOf\x12:\n" +
 	"\bfeatures\x18\n" +
-	" \x01(\v2\x1e.geminga.wire.Connect.FeaturesR\bfeatures\x1a?\n" +
+	" \x01(\v2\x1e.geminga.wire.Connect.FeaturesR\bfeatures\x12&\n" +
+	"\x0eclient_address\x18\xe8\a \x01(\tR\rclientAddress\x1a?\n" +
 	"\bFeatures\x123\n" +
 	"\x15refreshes_credentials\x18\x01 \x01(\bR\x14refreshesCredentials\"\xad\x01\n" +
 	"\tChallenge\x12E\n" +
@@ -3870,7 +3899,7 @@ const file_geminga_wire_proto_rawDesc = "" +
 	"\n" +
 	"redirected\x18\x03 \x01(\bR\n" +
 	"redirected\x12\x1a\n" +
-	"\blistener\x18\a \x01(\tR\blistener\"\xa7\x02\n" +
+	"\blistener\x18\a \x01(\tR\blistener\"\xc1\x02\n" +
 	"\vLookupReply\x12\x10\n" +
 	"\x03url\x18\x01 \x01(\tR\x03url\x12\x17\n" +
 	"\atls_url\x18\x02 \x01(\tR\x06tlsUrl\x12;\n" +
@@ -3878,7 +3907,8 @@ const file_geminga_wire_proto_rawDesc = "" +
 	"\arequest\x18\x04 \x01(\x04R\arequest\x12$\n" +
 	"\rauthoritative\x18\x05 \x01(\bR\rauthoritative\x12&\n" +
 	"\x04code\x18\x06 \x01(\x0e2\x12.geminga.wire.CodeR\x04code\x12\x16\n" +
-	"\x06reason\x18\a \x01(\tR\x06reason\"0\n" +
+	"\x06reason\x18\a \x01(\tR\x06reason\x12\x18\n" +
+	"\arelayed\x18\b \x01(\bR\arelayed\"0\n" +
 	"\aOutcome\x12\f\n" +
 	"\bREDIRECT\x10\x00\x12\v\n" +
 	"\aCONNECT\x10\x01\x12\n" +
