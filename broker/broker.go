@@ -58,6 +58,10 @@ type Options struct {
 	// The listeners are the server's to close once Start has succeeded. Any may
 	// be nil. PulsarTLS and HTTPS must give TLS connections.
 	Pulsar, PulsarTLS, HTTP, HTTPS net.Listener
+	// The same for the ports that serve both protocols, from a clientport.Mux.
+	SharedPulsar, SharedHTTP net.Listener
+	// SingleAddress names the listeners whose clients reach every broker through one address. The default one is "".
+	SingleAddress []string
 	// Probes has answered on HTTP and HTTPS while the node started. It may be nil.
 	Probes *probes.Probes
 	// Auth tells who callers are. If it is nil, each is a superuser.
@@ -204,7 +208,7 @@ func (s *Server) startServices(ctx context.Context, o Options) (p registry.Optio
 // startFrontends starts what is built on the registry, and opens the ports.
 func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *stats.Collector) {
 	logger, budget := o.Logger, memory.Budget(o.MemoryBudget)
-	resolver, stopResolver := lookup.Start(s.topics)
+	resolver, stopResolver := lookup.Start(s.topics, o.SingleAddress)
 	s.below.add(stopResolver)
 
 	maxMessageSize, keepAlive := cmp.Or(o.MaxMessageSize, 5<<20), cmp.Or(o.KeepAlive, 30*time.Second)
@@ -218,11 +222,11 @@ func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *sta
 	s.above.add(tombstones.Start(s.topics))
 
 	relay := binary.RelayListener{Listener: o.Node.Listen(binary.RelayService)}
-	s.pulsar = binary.Serve(nonNilListeners(o.Pulsar, o.PulsarTLS, relay), binary.Options{
+	s.pulsar = binary.Serve(nonNilListeners(o.Pulsar, o.PulsarTLS, o.SharedPulsar, relay), binary.Options{
 		ConnLimiter: o.Limits.connLimiter("Pulsar", pulsarFileShare, logger), MaxAttached: o.Limits.ProducersAndConsumers,
 		Node: o.Node, Topics: s.topics, Lookup: resolver, Directory: p.Directory, Catalog: o.Catalog,
 		Auth: o.Auth, Logger: logger, Outdated: moves.ConnectionIsStale, MaxMessageSize: maxMessageSize, KeepAlive: keepAlive,
-		PublishBuffer: cmp.Or(o.PublishBuffer, budget.Publishing()), Memory: budget,
+		PublishBuffer: cmp.Or(o.PublishBuffer, budget.Publishing()), Memory: budget, Relays: len(o.SingleAddress) > 0,
 	})
 	labelled := prometheus.WrapRegistererWith(prometheus.Labels{"cluster": o.Node.Region()}, o.Metrics)
 	refusals := prom.Gauge("geminga_refusing_producers", "Namespaces, and topics of this node, that refuse producers because remoteAcks exceeds their peers, or because they are kept after a delete.",
@@ -231,7 +235,7 @@ func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *sta
 		labelled.MustRegister(c)
 		s.above.add(func() { labelled.Unregister(c) })
 	}
-	s.http = admin.Serve(nonNilListeners(o.HTTP, o.HTTPS), admin.Options{
+	s.http = admin.Serve(nonNilListeners(o.HTTP, o.HTTPS, o.SharedHTTP), admin.Options{
 		Options:      ops.Options{Options: p, Ownership: s.topics.Ownership(), Topics: s.topics, Lookup: resolver},
 		TopicMetrics: topicMetrics.Metrics, Sockets: sockets, Failover: moves,
 		Metrics: o.Metrics, Probes: o.Probes, Auth: o.Auth, Logger: logger, ConnLimiter: o.Limits.connLimiter("HTTP", httpFileShare, logger),

@@ -44,6 +44,8 @@ type nodeInfo struct {
 	Incarnation int64 `json:"life"`
 	// Build is only in the metadata, since gossip has little room.
 	Build
+	// Listeners has the URL of each named listener. It too is only in the metadata, and a pointer keeps nodeInfo comparable.
+	Listeners *map[string]string `json:"listeners,omitempty"`
 	// Phase and Load are only gossiped.
 	Phase phase `json:"phase,omitempty"`
 	Load  Load  `json:"load,omitzero"`
@@ -87,6 +89,16 @@ func (n *Node) RegisteredNodes() []NodeStatus {
 		nodes = append(nodes, NodeStatus{Member: n.registered[name].Member, Alive: alive, Load: gossiped.Load})
 	}
 	return nodes
+}
+
+// ListenersOf returns the URL of each of a node's named listeners. The map must not be changed.
+func (n *Node) ListenersOf(name string) map[string]string {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if listeners := n.registered[name].Listeners; listeners != nil {
+		return *listeners
+	}
+	return nil
 }
 
 // Remove unregisters a node that is down, and reports whether it was registered. If it starts again, it joins again.
@@ -187,6 +199,9 @@ func (n *Node) register(ctx context.Context) (err error) {
 	}
 	self := n.self
 	self.Build = Build{Release: version.String(), MaxVersion: version.Newest}
+	if len(n.namedListeners) > 0 {
+		self.Listeners = &n.namedListeners
+	}
 	record := Record{Key: nodesPrefix + self.Name, Value: nodeInfoFormat.Marshal(self)}
 	if _, err := n.store.Commit(ctx, Change{Puts: []Record{record}}); err != nil {
 		return err

@@ -30,6 +30,8 @@ const (
 type Options struct {
 	Region string
 	Self   Member
+	// NamedListeners has the URL at which the clients of each reach this node.
+	NamedListeners map[string]string
 	// Listener is the port between nodes. Join takes it over, even if it fails.
 	Listener net.Listener
 	// Identity turns on mutual TLS for that port. All of a region's nodes have one, or none.
@@ -47,6 +49,8 @@ type Node struct {
 	regionID string
 	self     nodeInfo // as it registered; alive has what it says now
 	logger   *slog.Logger
+
+	namedListeners map[string]string
 
 	version        atomic.Int64 // as last read in the region's record
 	checkingRegion sync.Mutex   // one read at a time, so that a slow one is not taken for a step back
@@ -77,7 +81,7 @@ type Node struct {
 // Join starts a node and returns once it knows who else is alive.
 func Join(ctx context.Context, opts Options) (*Node, error) {
 	n := &Node{
-		region: opts.Region, self: nodeInfo{Member: opts.Self}, logger: opts.Logger, tasks: tasks.NewGroup(),
+		region: opts.Region, self: nodeInfo{Member: opts.Self}, namedListeners: opts.NamedListeners, logger: opts.Logger, tasks: tasks.NewGroup(),
 		alive: map[string]nodeInfo{}, registered: map[string]nodeInfo{},
 		downSince: map[string]time.Time{}, silentSince: map[string]time.Time{}, suspected: map[string]bool{},
 		leftIncarnation: map[string]int64{}, failed: make(chan error, 1),

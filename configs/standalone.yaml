@@ -81,6 +81,9 @@ advertise:
   pulsarTLS:
   https:
 
+# Further addresses for clients in other networks, each with a name: see docs/configuration.md.
+listeners: []
+
 # Other regions. three-regions/ has examples.
 regions: []
 
@@ -114,6 +117,7 @@ storage:
   diskLimit: 0        # the most that this node's ledgers may take up; 0 for no limit
 
 broker:
+  singleAddress: false  # true: clients reach every broker through the address that they first dialled
   maxMessageSize: 5MiB
   keepAlive: 30s        # how often a silent client is pinged
   publishBuffer: 64MiB  # bytes received but not yet stored; default: memoryBudget / 16

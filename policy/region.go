@@ -18,16 +18,28 @@ type Region struct {
 	// URLs for clients, each of which may list several hosts. Any may be empty.
 	Pulsar, PulsarTLS string // pulsar://host:port and pulsar+ssl://host:port
 	HTTP, HTTPS       string
+	// Listeners has a Pulsar URL for the clients of each named listener. Its ports serve HTTP too.
+	Listeners map[string]string
 
 	PeerClusters []string // Pulsar's, which are only stored
 }
 
 func (r Region) fields() fields {
-	return fields{"geo": r.Geo, "pulsar": r.Pulsar, "pulsarTls": r.PulsarTLS, "http": r.HTTP, "https": r.HTTPS, "peers": r.PeerClusters}
+	values := fields{"geo": r.Geo, "pulsar": r.Pulsar, "pulsarTls": r.PulsarTLS, "http": r.HTTP, "https": r.HTTPS, "peers": r.PeerClusters}
+	if r.Listeners != nil {
+		values["listeners"] = r.Listeners
+	}
+	return values
 }
 
 func (r Region) check() error {
 	addresses := append([]string{r.Pulsar, r.PulsarTLS, r.HTTP, r.HTTPS}, r.Geo...)
+	for name, url := range r.Listeners {
+		if err := checkName("listener", name); err != nil {
+			return err
+		}
+		addresses = append(addresses, url)
+	}
 	if err := cmp.Or(checkName("region", r.Name), checkStringList("addresses", addresses), checkStringList("peers", r.PeerClusters)); err != nil {
 		return err
 	}
@@ -60,6 +72,7 @@ func (rs *Regions) Get(name string) (Region, bool) {
 		HTTP:         record.Value[string](r, "http"),
 		PulsarTLS:    record.Value[string](r, "pulsarTls"),
 		HTTPS:        record.Value[string](r, "https"),
+		Listeners:    record.Value[map[string]string](r, "listeners"),
 		PeerClusters: record.Value[[]string](r, "peers"),
 	}, true
 }
@@ -72,7 +85,7 @@ func (rs *Regions) Create(ctx context.Context, region Region) error {
 }
 
 // Update replaces a region's addresses. A nil Geo keeps the geo addresses, because tools made
-// for Pulsar know nothing of them and would otherwise cut the region off. A nil PeerClusters keeps those.
+// for Pulsar know nothing of them and would otherwise cut the region off. So do a nil PeerClusters and Listeners.
 func (rs *Regions) Update(ctx context.Context, region Region) error {
 	if err := region.check(); err != nil {
 		return err

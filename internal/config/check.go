@@ -44,6 +44,7 @@ func (l *loader) check() error {
 		l.oneOf("log.level", c.Log.Level, "debug", "info", "warn", "error"),
 		l.oneOf("log.format", c.Log.Format, "text", "json"),
 		l.checkListeners(),
+		l.checkNamedListeners(),
 		l.checkRegions(),
 		l.checkBootstrap(),
 		checkRange(l, "metadata.quota", c.Metadata.Quota, 8*MiB, 64*GiB),

@@ -46,6 +46,8 @@ type Config struct {
 	// The `host:port` that others are told to dial. A listener on `0.0.0.0` needs it.
 	// Default: as listened on
 	Advertise Addresses `yaml:"advertise"`
+	// Further addresses of the brokers, for clients in other networks: see [below](#named-listeners).
+	Listeners []Listener `yaml:"listeners"`
 
 	// The other regions: see [below](#regions-tenants-and-namespaces).
 	Regions []Region `yaml:"regions"`
@@ -125,6 +127,8 @@ type Region struct {
 	Geo    []string `yaml:"geo"`    // host:port, as this node dials it
 	Pulsar string   `yaml:"pulsar"` // pulsar://host:port, for clients
 	HTTP   string   `yaml:"http"`   // http://host:port, for clients
+
+	Listeners []RegionListener `yaml:"listeners"`
 }
 
 // Bootstrap lists what is made once, if it is missing.
@@ -170,6 +174,10 @@ type Storage struct {
 }
 
 type Broker struct {
+	// Clients reach every broker through the address that they first dialled, such as a balancer's: any broker relays
+	// to a topic's owner, and each port for clients serves both the binary protocol and HTTP. See
+	// [one address](deploying.md#one-address-for-a-region).
+	SingleAddress bool `yaml:"singleAddress"`
 	// The largest message or batch. 1 KiB to 32 MiB.
 	MaxMessageSize Size `yaml:"maxMessageSize"`
 	// How often a silent client is pinged. 100 ms to 1 h.

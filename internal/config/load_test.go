@@ -196,7 +196,7 @@ func TestThreeRegionExamplesAgree(t *testing.T) {
 		}
 		for _, region := range c.Regions {
 			at := nodes[region.Name].Listen
-			if want := (Region{region.Name, []string{at.Geo}, "pulsar://" + at.Pulsar, "http://" + at.HTTP}); !reflect.DeepEqual(region, want) {
+			if want := (Region{region.Name, []string{at.Geo}, "pulsar://" + at.Pulsar, "http://" + at.HTTP, nil}); !reflect.DeepEqual(region, want) {
 				t.Errorf("%s has %v, want %v", c.Region, region, want)
 			}
 		}

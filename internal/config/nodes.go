@@ -31,6 +31,8 @@ type Node struct {
 	Geo       string   `yaml:"geo"`
 	Rack      string   `yaml:"rack"`
 	Roles     []string `yaml:"roles"`
+
+	Listeners []NodeListener `yaml:"listeners"`
 }
 
 func (n Node) Is(role string) bool { return slices.Contains(n.Roles, role) }

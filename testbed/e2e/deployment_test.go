@@ -45,7 +45,8 @@ type node struct {
 	Name, Pulsar, HTTP, Dir string
 	PID                     int
 
-	t testing.TB
+	t       testing.TB
+	options *pulsar.ClientOptions // what its clients start from, if not the defaults
 }
 
 // up starts a new deployment on free ports.
@@ -148,7 +149,12 @@ func (d *deployment) fault(verb string, targets ...string) (remark string) {
 // client returns a stock client, which is closed when the test ends.
 func (n node) client() pulsar.Client {
 	n.t.Helper()
-	client, err := pulsar.NewClient(pulsar.ClientOptions{URL: n.Pulsar, Logger: log.DefaultNopLogger(), MetricsRegisterer: prometheus.NewRegistry()})
+	var options pulsar.ClientOptions
+	if n.options != nil {
+		options = *n.options
+	}
+	options.URL, options.Logger, options.MetricsRegisterer = n.Pulsar, log.DefaultNopLogger(), prometheus.NewRegistry()
+	client, err := pulsar.NewClient(options)
 	check(n.t, err)
 	n.t.Cleanup(client.Close)
 	return client

@@ -3,6 +3,7 @@ package admin
 import (
 	"cmp"
 	"encoding/json"
+	"fmt"
 	"maps"
 	"net/http"
 	"slices"
@@ -35,12 +36,12 @@ func (h *clusterHandlers) routes() []route {
 	}
 }
 
-// clusterObject has the keys of Pulsar's, and geoAddresses, which is ours.
+// clusterObject has the keys of Pulsar's, and geoAddresses and listenerUrls, which are ours.
 func clusterObject(region *policy.Region) jsonObject {
 	return jsonObject{
 		"serviceUrl": &region.HTTP, "serviceUrlTls": &region.HTTPS,
 		"brokerServiceUrl": &region.Pulsar, "brokerServiceUrlTls": &region.PulsarTLS, "geoAddresses": &region.Geo,
-		"peerClusterNames": &region.PeerClusters,
+		"peerClusterNames": &region.PeerClusters, "listenerUrls": &region.Listeners,
 	}
 }
 
@@ -49,6 +50,12 @@ func (r *request) regionName() (string, error) { return r.name("cluster", "regio
 func (r *request) region() (region policy.Region, err error) {
 	region.Name, err = r.regionName()
 	badBody := r.decodeObject(clusterObject(&region))
+	for name, url := range region.Listeners {
+		if url == "" {
+			delete(region.Listeners, name)
+		}
+		badBody = cmp.Or(badBody, checkClientURL(fmt.Sprintf("the URL of listener %.200q", name), url, "pulsar", "pulsar+ssl"))
+	}
 	return region, cmp.Or(err, badBody,
 		checkClientURL("serviceUrl", region.HTTP, "http", "https"),
 		checkClientURL("serviceUrlTls", region.HTTPS, "https", "http"),
@@ -79,6 +86,9 @@ func (h *clusterHandlers) getCluster(r *request, region policy.Region) (any, err
 	described := clusterObject(&region)
 	if len(region.PeerClusters) == 0 {
 		delete(described, "peerClusterNames")
+	}
+	if len(region.Listeners) == 0 {
+		delete(described, "listenerUrls")
 	}
 	return described, nil
 }

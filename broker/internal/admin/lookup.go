@@ -4,13 +4,18 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
+	"net/url"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/lookup"
 	"github.com/geminga-mq/geminga/broker/internal/ops"
+	"github.com/geminga-mq/geminga/internal/clientport"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy"
@@ -43,7 +48,15 @@ func (r *request) scheme() string {
 	return cmp.Or(r.Header.Get(schemeHeader), own)
 }
 
+// listener is the one whose port the request came to.
+func (r *request) listener() string { return clientport.ListenerOfRequest(r.Request) }
+
+// redirect sends a request on to another region, at the address of the listener that it came by.
 func (r *request) redirect(to lookup.Endpoint, uri string) (http.Handler, error) {
+	to, err := to.Via(r.listener())
+	if err != nil {
+		return nil, err
+	}
 	address := to.HTTP
 	if r.scheme() == "https" {
 		address = to.HTTPS
@@ -56,15 +69,23 @@ func (r *request) redirect(to lookup.Endpoint, uri string) (http.Handler, error)
 
 // lookUp names the owner itself, so a client is redirected only to another region.
 func (h *lookupHandlers) lookUp(r *request, name names.Topic) (any, error) {
-	if listener := cmp.Or(r.query.Get("listenerName"), r.Header.Get("X-Pulsar-ListenerName")); listener != "" {
-		return nil, errcode.Unsupported.Errorf("there is no listener %.200q: named listeners are not implemented", listener)
-	}
+	asked := cmp.Or(r.query.Get("listenerName"), r.Header.Get("X-Pulsar-ListenerName"))
 	owner, err := h.Lookup.Resolve(r.ctx, lookup.Request{
-		Topic: name, Redirected: r.boolQuery("authoritative"),
-		Stale: func() bool { return h.Failover.ConnectionIsStale(name.Namespace, time.Now().Add(-r.connectionAge())) },
+		Topic: name, Redirected: r.boolQuery("authoritative"), Listener: cmp.Or(asked, r.listener()),
+		CanRedial: h.Lookup.IsSingleAddress(r.listener()) && r.isDirect(),
+		Stale:     func() bool { return h.Failover.ConnectionIsStale(name.Namespace, time.Now().Add(-r.connectionAge())) },
 	})
 	if owner.Redirect {
-		return r.redirect(owner, r.URL.EscapedPath()+"?authoritative=true")
+		query := url.Values{"authoritative": {"true"}}
+		if asked != "" {
+			query.Set("listenerName", asked)
+		}
+		return r.redirect(h.Lookup.AddressesOf(owner.Name), r.URL.EscapedPath()+"?"+query.Encode())
+	}
+	if owner.Dialled {
+		// An HTTP lookup cannot say "keep to your address", but the port that it came to serves both protocols.
+		owner = owner.AtHost(r.dialledAddress())
+		owner.HTTP, owner.HTTPS = "http://"+r.dialledAddress(), "https://"+r.dialledAddress()
 	}
 	if errors.Is(err, lookup.ErrStale) {
 		return r.reconnectResponse(), nil
@@ -78,6 +99,22 @@ func (h *lookupHandlers) lookUp(r *request, name names.Topic) (any, error) {
 		"brokerUrl": owner.Pulsar, "nativeUrl": owner.Pulsar, "httpUrl": owner.HTTP,
 		"brokerUrlTls": owner.PulsarTLS, "httpUrlTls": owner.HTTPS,
 	}, err
+}
+
+// isDirect reports whether the client's own connection has brought the request. A proxy that speaks HTTP, such as a node
+// that is no broker, would not carry the binary protocol.
+func (r *request) isDirect() bool {
+	proxied := slices.ContainsFunc([]string{"Forwarded", "Via", "X-Forwarded-For", schemeHeader}, func(name string) bool { return r.Header.Get(name) != "" })
+	return !proxied && !fromNode(r.Context()) && r.Host != ""
+}
+
+// dialledAddress is the host:port in the client's URL.
+func (r *request) dialledAddress() string {
+	dialled, port := url.URL{Host: r.Host}, "80"
+	if r.TLS != nil {
+		port = "443"
+	}
+	return net.JoinHostPort(dialled.Hostname(), cmp.Or(dialled.Port(), port))
 }
 
 func (h *lookupHandlers) lookUpBundle(r *request, t ops.Topic) (any, error) {
@@ -117,6 +154,15 @@ func (h *lookupHandlers) getServiceURL(r *request, n policy.Namespace) (any, err
 		return nil, errcode.Invalid.Errorf("namespace %s is not served in region %.255q: name the clients' own region, as in ?region=us-west", n.Name, home)
 	}
 	region, _ := h.Catalog.Regions.Get(home)
+	if listener := cmp.Or(r.query.Get("listenerName"), r.listener()); listener != "" {
+		if _, err := h.Lookup.AddressesOf(home).Via(listener); err != nil {
+			return nil, err
+		}
+		region.Pulsar, region.PulsarTLS = region.Listeners[listener], ""
+		if strings.HasPrefix(region.Pulsar, "pulsar+ssl://") {
+			region.Pulsar, region.PulsarTLS = "", region.Pulsar
+		}
+	}
 	// A client that asked over TLS is never told to send its credentials without it.
 	url, key := region.PulsarTLS, "brokerServiceUrlTls"
 	if r.scheme() != "https" {

@@ -45,6 +45,7 @@ type client struct {
 	producers *producerTable
 	consumers *consumerTable
 	listings  *topicLister
+	relay     *relay
 }
 
 func newClient(s *Server, socket net.Conn) *client {
@@ -52,9 +53,11 @@ func newClient(s *Server, socket net.Conn) *client {
 	c.session = &session{server: s, conn: c.conn}
 	c.intake = newIntake(c.conn, s.frameBudget, s.publishBudget)
 	c.requests = &requestRunner{session: c.session, tasks: s.tasks, ofNode: s.requests, ofConn: semaphore.NewWeighted(connRequests)}
+	producers := &producerTable{clientContext: c, idTable: newIDTable[producer](s.slots, maxAttached, errTooMany)}
 	return &client{
 		clientContext: c,
-		producers:     &producerTable{clientContext: c, idTable: newIDTable[producer](s.slots, maxAttached, errTooMany)},
+		producers:     producers,
+		relay:         &relay{clientContext: c, producers: producers},
 		consumers:     &consumerTable{clientContext: c, idTable: newIDTable[consumer](s.slots, maxAttached, errTooMany), closingCount: map[uint64]int{}},
 		listings:      &topicLister{clientContext: c, idTable: newIDTable[topicListWatcher](s.slots, maxWatchers, errTooManyWatchers)},
 	}
@@ -68,6 +71,7 @@ func (c *client) serve() {
 	c.conn.reportFrameTooLarge(err)
 	c.conn.close()
 	c.session.stop()
+	c.relay.stop()
 	c.listings.freeAll() // the watchers end with the connection's context
 	c.producers.detachAll()
 	c.consumers.detachAll()
@@ -84,6 +88,12 @@ func (c *client) readLoop() error {
 	frames.Admit = c.admitLargeFrame
 	defer c.intake.releaseLargeFrame(frames)
 	defer c.intake.uncork()
+	relays := c.conn.singleAddress && !c.conn.isFromNode()
+	if relays {
+		c.relay.start()
+		frames.Streams = c.relay.isRelayedSend
+		defer c.relay.flush()
+	}
 	for {
 		frame, err := frames.Next()
 		if err != nil {
@@ -93,7 +103,17 @@ func (c *client) readLoop() error {
 		if frame.Kind != pb.Kind_SEND {
 			c.intake.uncork()
 		}
-		if err := c.handle(frame); err != nil {
+		var relayed bool
+		if relays {
+			relayed, err = c.relay.take(frame, frames)
+		}
+		if !relayed || !frames.HasFrame() {
+			c.relay.flush()
+		}
+		if !relayed && err == nil {
+			err = c.handle(frame)
+		}
+		if err != nil {
 			return err
 		}
 		c.intake.releaseLargeFrame(frames)
@@ -145,10 +165,16 @@ func (c *client) handshake(frames *wire.Reader) error {
 	c.conn.protocol = min(command.GetProtocol(), protocolVersion)
 	c.conn.needsResubscribe = listensWhileSubscribing(c.conn.clientVersion)
 	c.conn.supportsAuthRefresh = command.GetFeatures().GetRefreshesCredentials()
+	if address := command.GetClientAddress(); address != "" && c.conn.isFromNode() {
+		c.conn.address, c.conn.singleAddress, c.conn.logger = address, true, c.conn.logger.With("for", address)
+	}
 	var signedIn *login
 	err = cmp.Or(c.conn.admissionErr, checkLabel("client version", c.conn.clientVersion))
 	if err == nil {
 		signedIn, err = c.session.authenticateConnect(&command)
+	}
+	if err == nil && !c.conn.isFromNode() {
+		err = c.relay.admit(command.GetBroker())
 	}
 	if err != nil {
 		// Nothing is queued yet, and the outbox would be closed before it had written this.
@@ -184,7 +210,11 @@ func (c *client) handle(frame wire.Frame) error {
 		c.conn.out.send(pb.Kind_PONG, nil)
 		return nil
 	case pb.Kind_PONG:
-		c.consumers.handlePong()
+		if owner := c.conn.pingers.pop(); owner != nil {
+			owner.pong()
+		} else {
+			c.consumers.handlePong()
+		}
 		c.conn.pongs.Notify()
 		return nil
 	case pb.Kind_AUTH_RESPONSE:
@@ -292,7 +322,7 @@ func (c *clientContext) openTopic(ctx context.Context, name names.Topic, create 
 func (c *clientContext) describe(properties []*pb.Property) dispatch.Client {
 	login := c.session.login.Load()
 	return dispatch.Client{
-		Address: c.conn.socket.RemoteAddr().String(), Version: c.conn.clientVersion, Since: time.Now(),
+		Address: c.conn.address, Version: c.conn.clientVersion, Since: time.Now(),
 		Properties: propertyMap(properties), Pass: login.credentials.Login(login.currentIdentity()),
 	}
 }

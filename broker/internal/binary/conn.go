@@ -36,6 +36,7 @@ const (
 // queued, pings a client that falls silent, and ends the connection.
 type conn struct {
 	socket    net.Conn
+	address   string // the client's, also if another node relays it
 	opened    time.Time
 	keepAlive time.Duration
 	logger    *slog.Logger
@@ -56,17 +57,25 @@ type conn struct {
 	needsResubscribe    bool // its consumers may need a resubscription
 	protocol            int32
 	supportsAuthRefresh bool // it answers AUTH_CHALLENGE
+	namesBroker         bool // it was told to keep to its service URL, and says for which broker
+	singleAddress       bool // it may have come through one address for the whole region
 
-	pongs tasks.Broadcast
+	pongs   tasks.Broadcast
+	pingers pingers
 }
 
 func newConn(socket net.Conn, keepAlive time.Duration, credit *creditPool, logger *slog.Logger) *conn {
 	c := &conn{
-		socket: socket, opened: time.Now(), keepAlive: keepAlive, logger: logger.With("client", socket.RemoteAddr().String()),
+		socket: socket, address: socket.RemoteAddr().String(), opened: time.Now(), keepAlive: keepAlive, logger: logger.With("client", socket.RemoteAddr().String()),
 		out: newOutbox(socket, 2*keepAlive, credit), detached: make(chan struct{}),
 	}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	return c
+}
+
+func (c *conn) ping() {
+	c.pingers.push(nil)
+	c.out.send(pb.Kind_PING, nil)
 }
 
 func (c *conn) writeLoop() {
@@ -83,7 +92,7 @@ func (c *conn) writeLoop() {
 // close ends the connection at once. Any goroutine may call it, any number of times.
 func (c *conn) close() {
 	c.cancel()
-	if secure, ok := c.socket.(*tls.Conn); ok {
+	if secure, ok := c.socket.(tlsSocket); ok {
 		secure.NetConn().Close() // TLS would wait to say goodbye to a client that does not read
 	} else {
 		c.socket.Close()
@@ -98,10 +107,10 @@ func (c *conn) logCloseReason(err error) {
 	}
 }
 
-// reportFrameTooLarge tells a client the size limit, if that is why its connection is closing. A relayed connection is
-// not told: the error would end its WebSocket, which otherwise reconnects and goes on.
+// reportFrameTooLarge tells a client the size limit, if that is why its connection is closing. A WebSocket's is
+// not told: the error would end the WebSocket, which otherwise reconnects and goes on.
 func (c *conn) reportFrameTooLarge(why error) {
-	if !errors.Is(why, wire.ErrTooLarge) || !c.connected || c.isRelayed() {
+	if !errors.Is(why, wire.ErrTooLarge) || !c.connected || c.isWebSocket() {
 		return
 	}
 	c.fail(noRequestID, errcode.NotAllowed.Wrap(why))
@@ -112,9 +121,15 @@ func (c *conn) reportFrameTooLarge(why error) {
 	}
 }
 
+// tlsSocket is a client's connection over TLS, whichever kind of port it came by.
+type tlsSocket interface {
+	ConnectionState() tls.ConnectionState
+	NetConn() net.Conn
+}
+
 // tls returns nil for a plain connection.
 func (c *conn) tls() *tls.ConnectionState {
-	if secure, ok := c.socket.(*tls.Conn); ok {
+	if secure, ok := c.socket.(tlsSocket); ok {
 		return new(secure.ConnectionState())
 	}
 	return nil
@@ -144,7 +159,7 @@ func (c *conn) Read(b []byte) (int, error) {
 		if pinged {
 			return 0, fmt.Errorf("it did not answer a ping within %v", interval)
 		}
-		c.out.send(pb.Kind_PING, nil)
+		c.ping()
 	}
 }
 
@@ -153,7 +168,7 @@ func (c *conn) Read(b []byte) (int, error) {
 // connection's producers and consumers are detached.
 func (c *conn) probeLiveness(ctx context.Context) bool {
 	received, pong := c.received.Load(), c.pongs.Next()
-	c.out.send(pb.Kind_PING, nil)
+	c.ping()
 
 	timeout := time.After(min(probeTimeout, c.keepAlive))
 	for {
@@ -194,7 +209,7 @@ func listensWhileSubscribing(clientVersion string) bool {
 	return strings.HasPrefix(clientVersion, goLibrary)
 }
 
-// RelayService is where the region's nodes attach on behalf of their WebSocket clients, on the port between nodes.
+// RelayService is where the region's nodes attach on behalf of their WebSocket clients and those that they relay, on the port between nodes.
 const RelayService = "pulsar"
 
 // RelayListener marks the connections of a listener as coming from nodes. Each presents
@@ -212,7 +227,10 @@ func (l RelayListener) Accept() (net.Conn, error) {
 
 type relayedConn struct{ net.Conn }
 
-func (c *conn) isRelayed() bool {
+func (c *conn) isFromNode() bool {
 	_, ok := c.socket.(*relayedConn)
 	return ok
 }
+
+// isWebSocket reports whether the other end is a node's WebSocket gateway, and no client library.
+func (c *conn) isWebSocket() bool { return c.isFromNode() && !c.singleAddress }

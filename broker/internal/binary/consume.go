@@ -137,7 +137,7 @@ func (ks *consumerTable) redeliver(command *pb.Redeliver) {
 // has the command, and yet drop their connection when it comes.
 func (k *consumer) EndOfTopic() {
 	c := k.conn
-	if c.protocol >= endOfTopicSince && (c.isRelayed() || c.uses(javaLibrary)) && !k.endOfTopicSent.Swap(true) {
+	if c.protocol >= endOfTopicSince && (c.isWebSocket() || c.uses(javaLibrary)) && !k.endOfTopicSent.Swap(true) {
 		c.out.send(pb.Kind_REACHED_END_OF_TOPIC, &pb.EndOfTopic{Consumer: &k.id})
 	}
 }

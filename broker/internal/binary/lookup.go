@@ -1,11 +1,13 @@
 package binary
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 
 	"github.com/geminga-mq/geminga/broker/internal/lookup"
+	"github.com/geminga-mq/geminga/internal/clientport"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
@@ -30,7 +32,7 @@ func (c *client) lookupErrorReplier(request uint64, reply func(code *pb.Code, re
 				c.conn.out.finish() // behind a load balancer, only a new connection leads to another node
 			}
 			return
-		case !detached && !c.conn.isRelayed():
+		case !detached && !c.conn.isWebSocket():
 			code = pb.Code_METADATA_ERROR.Enum()
 		}
 		reply(code, new(err.Error()))
@@ -45,11 +47,11 @@ func (c *client) lookup(command *pb.Lookup) {
 			Request: request, Outcome: pb.LookupReply_FAILED.Enum(), Code: code, Reason: reason,
 		})
 	}), func(ctx context.Context) error {
-		if command.GetListener() != "" {
-			return notSupported("named listeners are")
-		}
 		to, err := c.server.options.Lookup.Resolve(ctx, lookup.Request{
 			Topic: permission.topic, Redirected: command.GetRedirected(),
+			Listener: cmp.Or(command.GetListener(), clientport.ListenerOf(c.conn.socket.LocalAddr())),
+			// After a redirect, the Go client would go back to its service URL, which is another region's.
+			CanRedial: !command.GetRedirected(), RotatesHosts: c.conn.uses(goLibrary),
 			Stale: func() bool {
 				return c.server.options.Outdated(permission.topic.Namespace, c.conn.opened) && c.onlyLooksUp()
 			},
@@ -64,6 +66,10 @@ func (c *client) lookup(command *pb.Lookup) {
 		reply := &pb.LookupReply{Request: request, Outcome: pb.LookupReply_CONNECT.Enum(), Authoritative: new(true)}
 		if to.Redirect {
 			reply.Outcome = pb.LookupReply_REDIRECT.Enum()
+		}
+		if to.Dialled {
+			// The client only tells its connections apart by the owner's address, and names it in CONNECT.
+			to, reply.Relayed = to.AtHost(cmp.Or(to.PulsarTLS, to.Pulsar)), new(true)
 		}
 		if to.Pulsar != "" {
 			reply.Url = &to.Pulsar
@@ -81,8 +87,10 @@ func (c *client) lookup(command *pb.Lookup) {
 }
 
 // onlyLooksUp reports whether the connection may have come through a balancer. One with producers or
-// consumers was made to this node's own address, so dialling again would change nothing.
-func (c *client) onlyLooksUp() bool { return c.producers.isEmpty() && c.consumers.isEmpty() }
+// consumers was made to this node's own address, so dialling again would change nothing, or is the relay's to close.
+func (c *client) onlyLooksUp() bool {
+	return c.producers.isEmpty() && c.consumers.isEmpty() && c.relay.isIdle()
+}
 
 func (c *client) partitions(command *pb.Partitions) {
 	request, topics := new(command.GetRequest()), c.server.options.Lookup

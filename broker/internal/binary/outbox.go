@@ -2,7 +2,6 @@ package binary
 
 import (
 	"bufio"
-	"crypto/tls"
 	"errors"
 	"net"
 	"os"
@@ -75,6 +74,7 @@ type outbox struct {
 	socket  net.Conn
 	timeout time.Duration // without any progress
 	sent    atomic.Int64  // bytes
+	writing sync.Mutex    // held while frames are written, by run or by an upstream
 
 	mu       sync.Mutex
 	work     sync.Cond // for the writer
@@ -207,8 +207,10 @@ func (o *outbox) take() *writeBatch {
 
 // write gives a slow client all the time it needs, as long as it takes some bytes.
 func (o *outbox) write(vectors net.Buffers) error {
+	o.writing.Lock()
+	defer o.writing.Unlock()
 	switch o.socket.(type) {
-	case *tls.Conn, *relayedConn: // the port between nodes may have TLS too
+	case tlsSocket, *relayedConn: // the port between nodes may have TLS too
 		return o.writeRecords(vectors)
 	}
 	for now, moved := o.began, o.began; ; {

@@ -425,7 +425,7 @@ func (p *producer) waitForPublishRate() error {
 		// dead. Writing is also the only way left to find out that it has hung up.
 		if time.Since(pinged) > c.keepAlive/2 {
 			pinged = time.Now()
-			c.out.send(pb.Kind_PING, nil)
+			c.ping()
 		}
 	}
 	return nil

@@ -2,6 +2,7 @@ package binary
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"strings"
@@ -45,6 +46,9 @@ const (
 	// latestSuffix and a message id come before that in the name of a reader that started at the latest message. Until it
 	// has had one, its client asks for the latest at each reconnect, and would miss what was published meanwhile.
 	latestSuffix = "~geminga-latest-"
+	// tokenSuffix and a token come just before attachedSuffix once a consumer behind a single address has been asked to
+	// subscribe again. If its service URL lists several hosts it does so through the next, and so on another connection.
+	tokenSuffix = "~geminga-again-"
 	// A consumer that is back on the same connection within quickResubscribeWindow has had no time to lose another.
 	quickResubscribeWindow = 3 * time.Second
 	// subscribeAgainTimeout is how long a consumer that has been told to subscribe again keeps its place.
@@ -84,6 +88,32 @@ func cutLatestSuffix(command *pb.Subscribe) *storage.Position {
 	return p
 }
 
+// cutToken takes tokenSuffix off a consumer's name, and returns the token in it, if any.
+func cutToken(command *pb.Subscribe) string {
+	name := command.GetName()
+	at := strings.LastIndex(name, tokenSuffix)
+	if at < 0 {
+		return ""
+	}
+	command.Name = new(name[:at])
+	return name[at+len(tokenSuffix):]
+}
+
+// resumeElsewhere detaches the consumer that was given a token, if it still waits on another connection for the
+// SUBSCRIBE that has come on this one. It reports whether it did.
+func (ks *consumerTable) resumeElsewhere(token string) bool {
+	waiting, found := ks.server.resubscribing.LoadAndDelete(token)
+	if !found {
+		return false
+	}
+	k := waiting.(*consumer)
+	if k.table == ks || !k.table.remove(k) {
+		return false
+	}
+	k.attached.Close()
+	return true
+}
+
 // subscribeFromLatest takes the latest message for the one that was so when the reader began, if its name says which.
 func (k *consumer) subscribeFromLatest(ctx context.Context, t *topic.Topic, o topic.SubscribeOptions) (*topic.Consumer, error) {
 	if k.latest != nil && o.Start.Position == topic.Latest {
@@ -98,11 +128,14 @@ func (k *consumer) subscribeFromLatest(ctx context.Context, t *topic.Topic, o to
 	return t.Subscriptions().Subscribe(ctx, o)
 }
 
-// succeedAndRename answers the SUBSCRIBE of a Go consumer that is new, is back from a seek, or has a latestSuffix.
-func (c *conn) succeedAndRename(command *pb.Subscribe, latest string, keepsStart bool) {
+// succeedAndRename answers the SUBSCRIBE of a Go consumer that is new, is back from a seek, or has a latestSuffix or a token.
+func (c *conn) succeedAndRename(command *pb.Subscribe, latest string, keepsStart bool, token string) {
 	name := command.GetName() + latest
 	if keepsStart {
 		name += startSuffix
+	}
+	if token != "" {
+		name += tokenSuffix + token
 	}
 	c.out.reply(func(dst []byte) []byte {
 		return wire.AppendRenamingSuccess(dst, command.GetRequest(), name+attachedSuffix)
@@ -116,22 +149,30 @@ type resubscription struct {
 	pending bool          // the next SUBSCRIBE has come, and is not answered yet
 	active  *bool         // what ACTIVE_CONSUMER_CHANGE has to say, once the client listens again
 	timer   *time.Timer
+	forget  func() // drops its token
 }
 
 func (r *resubscription) stop() {
 	if r != nil {
 		r.timer.Stop()
+		r.forget()
 	}
 }
 
 // askToResubscribe is called just before a SUBSCRIBE is answered. It detaches the consumer unless its client subscribes
-// again in time. consumerTable.mu is held.
-func (k *consumer) askToResubscribe(command *pb.Subscribe) {
+// again in time. It returns the token for the consumer's name, if it needs one. consumerTable.mu is held.
+func (k *consumer) askToResubscribe(command *pb.Subscribe) (token string) {
 	ks, r := k.table, &resubscription{command: command, flowed: make(chan struct{}, 1)}
-	self := ks.server.options.Node.Self()
-	ks.conn.out.send(pb.Kind_CLOSE_CONSUMER, &pb.Reconnect{
-		Consumer: &k.id, Request: new(noRequestID), Url: &self.Pulsar, TlsUrl: &self.PulsarTLS,
-	})
+	reconnect, node := &pb.Reconnect{Consumer: &k.id, Request: new(noRequestID)}, ks.server.options.Node
+	r.forget = func() { ks.server.resubscribing.Delete(token) }
+	// This node's address saves the client a lookup, if that is sure to be the address that it has dialled.
+	if self := node.Self(); ks.conn.singleAddress || len(node.ListenersOf(self.Name)) > 0 {
+		token = rand.Text()[:12]
+		ks.server.resubscribing.Store(token, k)
+	} else {
+		reconnect.Url, reconnect.TlsUrl = &self.Pulsar, &self.PulsarTLS
+	}
+	ks.conn.out.send(pb.Kind_CLOSE_CONSUMER, reconnect)
 	k.resubscription = r
 	r.timer = time.AfterFunc(subscribeAgainTimeout, func() {
 		ks.mu.Lock()
@@ -150,6 +191,7 @@ func (k *consumer) askToResubscribe(command *pb.Subscribe) {
 			ks.sendClose(k.id)
 		}
 	})
+	return token
 }
 
 // resubscribe takes a SUBSCRIBE if it belongs to a resubscription.
@@ -221,7 +263,7 @@ func (ks *consumerTable) sendClose(id uint64) {
 	if ks.conn.needsResubscribe && len(ks.closing) < maxAttached {
 		ks.closing = append(ks.closing, id)
 		ks.closingCount[id]++
-		ks.conn.out.send(pb.Kind_PING, nil)
+		ks.conn.ping()
 	}
 }
 

@@ -32,9 +32,10 @@ const (
 	// nodeRequests bounds the slow commands under way on all connections.
 	nodeRequests = 50_000
 	// closeGracePeriod is how long closing waits for clients to read their last frames.
-	closeGracePeriod = time.Second
-	acceptRetryDelay = 100 * time.Millisecond
-	shutdownDelay    = 250 * time.Millisecond
+	closeGracePeriod  = time.Second
+	acceptRetryDelay  = 100 * time.Millisecond
+	drainPollInterval = 10 * time.Millisecond
+	shutdownDelay     = 250 * time.Millisecond
 )
 
 // Options configure a Server. All but Auth are required.
@@ -48,6 +49,9 @@ type Options struct {
 	ConnLimiter    *admission.ConnLimiter
 	MaxAttached    int // producers, consumers and topic watchers together
 	MaxMessageSize int
+	// Relays says that any client may open topics here that another broker owns. Otherwise only one that names a broker
+	// may, as when the other brokers have been given a single address and this one not yet.
+	Relays bool
 	// KeepAlive is the silence after which a client is pinged. After twice as
 	// long it is dropped, as is one that takes no bytes for that long.
 	KeepAlive time.Duration
@@ -73,6 +77,8 @@ type Server struct {
 	ackUsage                   tenantUsage // in publishBudget, for acks that await a receipt
 	deliveryCredit             *creditPool
 	shedConns                  atomic.Int64 // connections closed for the memory that they held
+	upstreams                  atomic.Int64 // connections that relays have to owners
+	resubscribing              sync.Map     // of each resubscription's token to its *consumer
 
 	mu      sync.Mutex
 	clients map[*client]struct{} // nil once closed
@@ -123,7 +129,7 @@ func (s *Server) start(socket net.Conn) {
 		return
 	}
 	c := newClient(s, socket)
-	ticket := s.options.ConnLimiter.Admit(socket, c.conn.isRelayed())
+	ticket := s.options.ConnLimiter.Admit(socket, c.conn.isFromNode())
 	c.conn.admissionErr = ticket.Refusal
 	s.clients[c] = struct{}{}
 	s.tasks.Go(func(context.Context) {
@@ -151,6 +157,7 @@ func (s *Server) Close(ctx context.Context) {
 	s.clients = nil
 	s.mu.Unlock()
 
+	drainRelays(ctx, clients)
 	// The Go client reconnects twice if its socket closes just as it is told to move.
 	if len(clients) > 0 {
 		tasks.Sleep(ctx, shutdownDelay)
@@ -166,6 +173,19 @@ func (s *Server) Close(ctx context.Context) {
 		}
 	}
 	s.tasks.Stop()
+}
+
+// drainRelays lets relayed producers have the receipts of what they have sent, which they would otherwise send again.
+func drainRelays(ctx context.Context, clients []*client) {
+	ctx, cancel := context.WithTimeout(ctx, closeGracePeriod)
+	defer cancel()
+	for _, c := range clients {
+		c.relay.draining.Store(true)
+	}
+	for _, c := range clients {
+		for c.relay.awaitsReceipts() && tasks.Sleep(ctx, drainPollInterval) {
+		}
+	}
 }
 
 // A slow client is left alone while there is memory for everybody. Once others wait for the memory that it holds, its
@@ -239,6 +259,7 @@ func (s *Server) Collectors() []prometheus.Collector {
 			used, _ := s.deliveryCredit.state()
 			return used
 		}),
+		prom.Gauge("geminga_relayed_connections", "Connections that this broker has to the owners of its clients' topics, for a single address.", s.upstreams.Load),
 		prometheus.NewCounterFunc(prometheus.CounterOpts{
 			Name: "geminga_slow_connections_closed_total",
 			Help: "Connections closed because they held memory that others waited for.",

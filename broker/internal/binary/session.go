@@ -57,7 +57,7 @@ func (s *session) stop() {
 
 func (s *session) authenticateConnect(command *pb.Connect) (*login, error) {
 	credentials := auth.Credentials{Method: command.GetMethod(), CertificateName: auth.CommonName(s.conn.tls())}
-	if s.conn.isRelayed() {
+	if s.conn.isFromNode() {
 		credentials.CertificateName, command.OnBehalfOf = command.GetOnBehalfOf(), nil
 	}
 	// Every client of the proxy would get the proxy's own permissions.

@@ -128,6 +128,7 @@ func (ks *consumerTable) subscribe(command *pb.Subscribe) {
 	if ks.conn.needsResubscribe && cutNameSuffix(command, attachedSuffix) {
 		reason = reconnected
 	}
+	token := cutToken(command)
 	// A new consumer names a start only if it is a reader.
 	newReader := reason == firstSubscribe && !command.GetDurable() && command.Start != nil
 	keepsStart := ks.conn.needsResubscribe && (cutNameSuffix(command, startSuffix) || newReader)
@@ -138,6 +139,9 @@ func (ks *consumerTable) subscribe(command *pb.Subscribe) {
 	}
 	if ks.resubscribe(command) {
 		return
+	}
+	if ks.resumeElsewhere(token) {
+		reason = resubscribed
 	}
 	k := ks.newConsumer(command)
 	k.keepsStart, k.latest = keepsStart, latest
@@ -218,11 +222,12 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 	}
 	if err == nil {
 		k.attached = attached
+		var token string
 		if reason == reconnected && t.Name().Persistent && !ks.evicted.within(k.id, quickResubscribeWindow) {
-			k.askToResubscribe(command)
+			token = k.askToResubscribe(command)
 		}
-		if sought := k.durable && attached.IDs.Sought; ks.conn.needsResubscribe && (reason == firstSubscribe || sought || place != "") {
-			ks.conn.succeedAndRename(command, place, sought || k.keepsStart)
+		if sought := k.durable && attached.IDs.Sought; ks.conn.needsResubscribe && (reason == firstSubscribe || sought || place != "" || token != "") {
+			ks.conn.succeedAndRename(command, place, sought || k.keepsStart, token)
 		} else {
 			ks.conn.succeed(command.GetRequest())
 		}

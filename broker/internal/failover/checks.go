@@ -67,6 +67,11 @@ func (p preflight) checkLink() adminapi.Check {
 			f.fail("cluster %s has no %s to send clients to", p.To, key)
 		}
 	}
+	for listener := range from.Listeners {
+		if to.Listeners[listener] == "" {
+			f.fail("cluster %s has no listener %s to send clients to", p.To, listener)
+		}
+	}
 	if to.Pulsar == "" && to.PulsarTLS == "" {
 		f.fail("cluster %s has no brokerServiceUrl to send clients to", p.To)
 	}

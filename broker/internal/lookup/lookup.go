@@ -29,11 +29,13 @@ type Resolver struct {
 	registry.Options
 	topics *registry.Registry
 	region string
+
+	singleAddress []string
 }
 
-// Start answers other regions until stop is called.
-func Start(topics *registry.Registry) (_ *Resolver, stop func()) {
-	r := &Resolver{Options: topics.Options, topics: topics, region: topics.Node.Region()}
+// Start answers other regions until stop is called. singleAddress names the listeners that have one.
+func Start(topics *registry.Registry, singleAddress []string) (_ *Resolver, stop func()) {
+	r := &Resolver{Options: topics.Options, topics: topics, region: topics.Node.Region(), singleAddress: singleAddress}
 	handlers := tasks.NewGroup()
 	handlers.OnStop(geo.HandleRPC(r.Links, pinnedSubject, r.answerPinned),
 		geo.HandleRPC(r.Links, topicsSubject, r.answerTopics), geo.HandleRPC(r.Links, schemaSubject, r.answerSchema))
@@ -46,6 +48,12 @@ type Request struct {
 	Redirected bool
 	// Stale, if set, reports whether the client should dial its service URL again before it is served in this region.
 	Stale func() bool
+	// Listener names the addresses to answer with. It is empty for the default ones.
+	Listener string
+	// CanRedial says that the client can be told to dial once more the address that it has just dialled.
+	CanRedial bool
+	// RotatesHosts says that it would then take the next host of its service URL, if that lists several.
+	RotatesHosts bool
 }
 
 // ErrStale answers a lookup whose Stale has said so.
@@ -57,6 +65,10 @@ type Endpoint struct {
 	Redirect                       bool
 	Name                           string
 	Pulsar, PulsarTLS, HTTP, HTTPS string
+	// Dialled says that the client is to keep to the address that it dialled, where any broker relays to the owner.
+	Dialled bool
+
+	listeners map[string]string // of a region
 }
 
 func (e Endpoint) String() string {
@@ -69,13 +81,19 @@ func (e Endpoint) String() string {
 // Resolve says where a topic is served, whether or not it exists.
 func (r *Resolver) Resolve(ctx context.Context, q Request) (Endpoint, error) {
 	if region, moved := r.RedirectRegion(ctx, q.Topic, q.Redirected); moved {
-		return region, nil
+		return region.Via(q.Listener)
+	}
+	if err := r.checkListener(q.Listener); err != nil {
+		return Endpoint{}, err
 	}
 	if !q.Redirected && q.Stale != nil && q.Stale() {
 		return Endpoint{}, ErrStale
 	}
 	owner, _, err := r.topics.Locate(ctx, q.Topic)
-	return Endpoint{Name: owner.Name, Pulsar: owner.Pulsar, PulsarTLS: owner.PulsarTLS, HTTP: owner.HTTP, HTTPS: owner.HTTPS}, err
+	if err != nil {
+		return Endpoint{}, err
+	}
+	return r.wayTo(owner, q)
 }
 
 const (
@@ -94,7 +112,7 @@ func (r *Resolver) RedirectRegion(ctx context.Context, name names.Topic, redirec
 	r.Leases.AwaitPolicy(ctx, name.Namespace)
 	if r.Catalog.Failovers.Get(name.Namespace).Term.Home != "" && !events.IsTopic(name) {
 		home := r.awaitHome(ctx, name.Namespace, redirected)
-		return r.addressesOf(home), home != r.region
+		return r.AddressesOf(home), home != r.region
 	}
 	region, moved = r.PinnedElsewhere(name.Namespace)
 	if moved || events.IsTopic(name) {
@@ -111,7 +129,7 @@ func (r *Resolver) RedirectRegion(ctx context.Context, name names.Topic, redirec
 	if redirected && home == here && f.Handover == nil && f.LastTarget != "" && len(f.RegionsRedirectedTo(here)) == 0 {
 		home = f.Home(f.LastTarget)
 	}
-	return r.addressesOf(home), home != here
+	return r.AddressesOf(home), home != here
 }
 
 // awaitHome returns the region that a lookup is to go to. While that is in doubt the lookup waits: a client that is
@@ -145,10 +163,11 @@ func (r *Resolver) awaitHome(ctx context.Context, namespace names.Namespace, red
 	}
 }
 
-func (r *Resolver) addressesOf(name string) Endpoint {
+// AddressesOf returns one address of each kind in a region.
+func (r *Resolver) AddressesOf(name string) Endpoint {
 	region, _ := r.Catalog.Regions.Get(name)
 	return Endpoint{
-		Redirect: true, Name: region.Name,
+		Redirect: true, Name: region.Name, listeners: region.Listeners,
 		Pulsar: anyHost(region.Pulsar), PulsarTLS: anyHost(region.PulsarTLS), HTTP: anyHost(region.HTTP), HTTPS: anyHost(region.HTTPS),
 	}
 }
@@ -198,7 +217,7 @@ func (r *Resolver) PinnedElsewhere(name names.Namespace) (region Endpoint, elsew
 	if namespace, _ := r.Catalog.Namespaces.Get(name); !namespace.ServedIn(name.Region) {
 		return region, false
 	}
-	return r.addressesOf(name.Region), true
+	return r.AddressesOf(name.Region), true
 }
 
 // passOn puts a question about a topic or a namespace, which what names, to a region that serves it.
@@ -263,16 +282,16 @@ func (r *Resolver) servedElsewhere(namespace names.Namespace) bool {
 // RegionToAsk returns one that serves a namespace which this region does not. A standby will do if the home is out of reach.
 func (r *Resolver) RegionToAsk(ctx context.Context, namespace names.Namespace) Endpoint {
 	if namespace.Region != "" {
-		return r.addressesOf(namespace.Region)
+		return r.AddressesOf(namespace.Region)
 	}
 	home := r.awaitHome(ctx, namespace, false)
 	status := r.Leases.Status(namespace)
 	for _, region := range append([]string{home}, r.Catalog.Failovers.Get(namespace).Term.Regions...) {
 		if slices.Contains(status.Reachable, region) {
-			return r.addressesOf(region)
+			return r.AddressesOf(region)
 		}
 	}
-	return r.addressesOf(home)
+	return r.AddressesOf(home)
 }
 
 // List returns a namespace's topics, from a region that serves it.

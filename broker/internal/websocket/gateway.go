@@ -32,6 +32,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/lookup"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/auth"
+	"github.com/geminga-mq/geminga/internal/clientport"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -105,6 +106,10 @@ func (g *Gateway) Serve(w http.ResponseWriter, r *http.Request, request Request)
 		return refusal(errcode.Forbidden, "a page from another origin needs a token to connect")
 	}
 	if region, moved := g.Lookup.RedirectRegion(r.Context(), request.Topic, false); moved {
+		region, err := region.Via(clientport.ListenerOfRequest(r))
+		if err != nil {
+			return &clientError{kind: errcode.Of(err), reason: err.Error()}
+		}
 		addresses := region.HTTP
 		if r.TLS != nil || addresses == "" {
 			addresses = region.HTTPS

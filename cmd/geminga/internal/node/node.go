@@ -5,16 +5,11 @@
 package node
 
 import (
-	"cmp"
 	"context"
-	"crypto/tls"
 	"errors"
-	"fmt"
 	"log/slog"
-	"net"
 	"path/filepath"
 	"slices"
-	"syscall"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -77,7 +72,9 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 	if err != nil {
 		return err
 	}
-	n.probes = probes.Start(logger, ports.http, ports.https)
+	sharedPulsar, sharedHTTP := ports.sharedListeners()
+	listeners, singleAddress := namedListeners(cfg)
+	n.probes = probes.Start(logger, ports.http, ports.https, sharedHTTP)
 	n.onClose(n.probes.Close)
 	n.onClose(ports.close)
 
@@ -89,7 +86,7 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 
 	member, err := cluster.Join(ctx, cluster.Options{
 		MemoryBudget: int64(cfg.MemoryBudget), PublishBuffer: int64(cfg.Broker.PublishBuffer),
-		Region: cfg.Region, Self: n.self, Listener: ports.node, Identity: trust.identity, Logger: logger,
+		Region: cfg.Region, Self: n.self, NamedListeners: listeners, Listener: ports.node, Identity: trust.identity, Logger: logger,
 		Metadata: trust.metadata(cfg), Dir: filepath.Join(cfg.DataDir, "metadata"),
 	})
 	if err != nil {
@@ -123,6 +120,7 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 		},
 		Node: member, Storage: logs, Auth: trust.auth, Logger: logger, Metrics: n.metrics, SumTopics: !cfg.Metrics.PerTopic,
 		Pulsar: ports.pulsar, PulsarTLS: ports.pulsarTLS, HTTP: ports.http, HTTPS: ports.https, Probes: n.probes,
+		SharedPulsar: sharedPulsar, SharedHTTP: sharedHTTP, SingleAddress: singleAddress,
 		MaxMessageSize: int(cfg.Broker.MaxMessageSize), KeepAlive: time.Duration(cfg.Broker.KeepAlive),
 		MemoryBudget: int64(cfg.MemoryBudget), Shares: n.shares, PublishBuffer: int64(cfg.Broker.PublishBuffer),
 	}
@@ -191,55 +189,4 @@ func (n *Node) Close() (err error) {
 	}
 	n.closers = nil
 	return err
-}
-
-// ports are opened before anything else starts, so that one in use is reported
-// at once, and clients that come early wait instead of being refused.
-// One that is switched off is nil.
-type ports struct{ pulsar, pulsarTLS, http, https, node net.Listener }
-
-// listen also gives self what others dial for each port: the advertised address, or else the host as it was written and
-// the port that it got.
-func listen(cfg config.Config, clients *tls.Config, self *cluster.Member) (*ports, error) {
-	p := &ports{}
-	for _, port := range []struct {
-		listener                             *net.Listener
-		url                                  *string
-		setting, scheme, address, advertised string
-		tls                                  *tls.Config
-	}{
-		{&p.pulsar, &self.Pulsar, "listen.pulsar", "pulsar://", cfg.Listen.Pulsar, cfg.Advertise.Pulsar, nil},
-		{&p.pulsarTLS, &self.PulsarTLS, "listen.pulsarTLS", "pulsar+ssl://", cfg.Listen.PulsarTLS, cfg.Advertise.PulsarTLS, clients},
-		{&p.http, &self.HTTP, "listen.http", "http://", cfg.Listen.HTTP, cfg.Advertise.HTTP, nil},
-		{&p.https, &self.HTTPS, "listen.https", "https://", cfg.Listen.HTTPS, cfg.Advertise.HTTPS, clients},
-		{&p.node, &self.Address, "listen.node", "", cfg.Listen.Node, cfg.Advertise.Node, nil},
-	} {
-		if port.address == "" {
-			continue
-		}
-		listener, err := net.Listen("tcp", port.address)
-		if err != nil {
-			p.close()
-			if errors.Is(err, syscall.EADDRINUSE) {
-				return nil, fmt.Errorf("the port %s (%s) is already in use; stop what is using it, or choose another", port.address, port.setting)
-			}
-			return nil, fmt.Errorf("%s: %w", port.setting, err)
-		}
-		if port.tls != nil {
-			listener = tls.NewListener(listener, port.tls)
-		}
-		host, _, _ := net.SplitHostPort(port.address)
-		_, number, _ := net.SplitHostPort(listener.Addr().String())
-		*port.listener, *port.url = listener, port.scheme+cmp.Or(port.advertised, net.JoinHostPort(host, number))
-	}
-	return p, nil
-}
-
-// close is harmless for a listener that its part has closed already.
-func (p *ports) close() {
-	for _, listener := range []net.Listener{p.pulsar, p.pulsarTLS, p.http, p.https, p.node} {
-		if listener != nil {
-			_ = listener.Close()
-		}
-	}
 }

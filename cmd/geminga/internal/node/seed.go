@@ -21,6 +21,7 @@ func seed(cfg config.Config, self cluster.Member) policy.Seed {
 	if !slices.ContainsFunc(s.Regions, func(r policy.Region) bool { return r.Name == cfg.Region }) {
 		s.Regions = append(s.Regions, ownRegion(cfg, self))
 	}
+	addOwnListeners(&s.Regions[slices.IndexFunc(s.Regions, func(r policy.Region) bool { return r.Name == cfg.Region })], cfg)
 	for _, t := range cfg.Bootstrap.Tenants {
 		s.Tenants = append(s.Tenants, policy.Tenant{Name: t.Name, Regions: t.Regions})
 	}
@@ -40,7 +41,34 @@ func listedRegion(listed config.Region) policy.Region {
 	if strings.HasPrefix(r.HTTP, "https://") {
 		r.HTTP, r.HTTPS = "", r.HTTP
 	}
+	for _, listener := range listed.Listeners {
+		setListener(&r, listener.Name, listener.Pulsar)
+	}
 	return r
+}
+
+func setListener(r *policy.Region, name, url string) {
+	if r.Listeners == nil {
+		r.Listeners = map[string]string{}
+	}
+	r.Listeners[name] = url
+}
+
+// addOwnListeners gives each named listener the URL that lists its brokers, unless the region's entry has one.
+func addOwnListeners(own *policy.Region, cfg config.Config) {
+	for i, listener := range cfg.ListenersOf(cfg.Self()) {
+		scheme, self, _ := strings.Cut(listener.Advertise, "://")
+		var hosts []string
+		for _, broker := range cfg.NodesWith(config.RoleBroker) {
+			host, sameScheme := strings.CutPrefix(cfg.ListenersOf(broker)[i].Advertise, scheme+"://")
+			if sameScheme && len(hosts) < maxServiceHosts && !slices.Contains(hosts, host) {
+				hosts = append(hosts, host)
+			}
+		}
+		if own.Listeners[listener.Name] == "" {
+			setListener(own, listener.Name, scheme+"://"+cmp.Or(strings.Join(hosts, ","), self))
+		}
+	}
 }
 
 // ownRegion names every broker where they are listed, so that each of them seeds the same record.
