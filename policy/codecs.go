@@ -1,18 +1,17 @@
 package policy
 
 import (
-	"bytes"
 	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"math"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/jackson"
 )
 
 // This file has each policy's form in Pulsar's JSON, and the values that it may have. Programs written for Pulsar
@@ -47,13 +46,17 @@ func plainCodec[T any](check func(T) error) codec[*T, T] {
 	return convertingCodec(func(value T) T { return value }, func(value T) (T, error) { return value, check(value) })
 }
 
-// unmarshal, if strict, refuses a key that it does not know: a typing error would otherwise set a limit to 0.
-func unmarshal[W any](name string, data []byte, into *W, strict bool) error {
-	err := json.Unmarshal(data, into)
-	if err == nil && strict {
-		decoder := json.NewDecoder(bytes.NewReader(data))
-		decoder.DisallowUnknownFields()
-		err = decoder.Decode(into)
+// unmarshal reads a stored value or, if strict, an admin's. That may set no key that it does not know: a typing error
+// would otherwise set a limit to 0.
+func unmarshal[W any](name string, data []byte, into *W, strict bool) (err error) {
+	var unknown []string
+	if strict {
+		unknown, err = jackson.Unmarshal(data, into)
+	} else {
+		err = json.Unmarshal(data, into)
+	}
+	if err == nil && len(unknown) > 0 {
+		err = fmt.Errorf("unknown field %q", unknown[0])
 	}
 	if err == nil {
 		return nil
@@ -115,6 +118,8 @@ func ceilUnits(d, unit time.Duration) int64 {
 	return int64(d / unit)
 }
 
+// Pulsar has the status 400 for what these two checks refuse, and 412 for most others.
+
 func (r Retention) check() error {
 	return cmp.Or(
 		require(r.Minutes >= -1 && r.Megabytes >= -1, "a retention limit cannot be below -1, which means no limit"),
@@ -123,11 +128,11 @@ func (r Retention) check() error {
 
 func (p Persistence) check() error {
 	const most = 5
-	return cmp.Or(
+	return errcode.Malformed.Wrap(cmp.Or(
 		require(p.Ensemble >= p.WriteQuorum && p.WriteQuorum >= p.AckQuorum && p.AckQuorum >= 0,
 			"persistence needs bookkeeperEnsemble >= bookkeeperWriteQuorum >= bookkeeperAckQuorum >= 0, not %d, %d and %d", p.Ensemble, p.WriteQuorum, p.AckQuorum),
 		require(p.Ensemble <= most, "bookkeeperEnsemble can be at most %d, not %d", most, p.Ensemble),
-		require(p.MarkDeleteRate >= 0, "managedLedgerMaxMarkDeleteRate must be 0 or more"))
+		require(p.MarkDeleteRate >= 0, "managedLedgerMaxMarkDeleteRate must be 0 or more")))
 }
 
 var regionListCodec = codec[[]string, []string]{
@@ -143,29 +148,15 @@ var regionListCodec = codec[[]string, []string]{
 	},
 }
 
-// quotedInt is a number that may come in quotes. Pulsar reads those, and scripts that set quotas rely on it.
-type quotedInt int64
-
-func (q *quotedInt) UnmarshalJSON(data []byte) error {
-	var text string
-	if json.Unmarshal(data, &text) == nil {
-		if n, err := strconv.ParseInt(text, 10, 64); err == nil {
-			*q = quotedInt(n)
-			return nil
-		}
-	}
-	return json.Unmarshal(data, (*int64)(q))
-}
-
 type backlogQuotaData struct {
-	Limit     *quotedInt  `json:"limit,omitempty"` // the older name of limitSize
-	LimitSize quotedInt   `json:"limitSize"`
-	LimitTime quotedInt   `json:"limitTime"`
+	Limit     *int64      `json:"limit,omitempty"` // the older name of limitSize
+	LimitSize int64       `json:"limitSize"`
+	LimitTime int64       `json:"limitTime"`
 	Policy    QuotaAction `json:"policy"`
 }
 
 func quotaData(q BacklogQuota) backlogQuotaData {
-	return backlogQuotaData{LimitSize: quotedInt(q.Size), LimitTime: quotedInt(ceilUnits(q.Age, time.Second)), Policy: q.Action}
+	return backlogQuotaData{LimitSize: q.Size, LimitTime: ceilUnits(q.Age, time.Second), Policy: q.Action}
 }
 
 // A quota heeds only the limit of its own type, so one with only the other would do nothing.
@@ -183,10 +174,10 @@ func (d backlogQuotaData) quota() (BacklogQuota, error) {
 	if d.Limit != nil {
 		d.LimitSize = cmp.Or(d.LimitSize, *d.Limit)
 	}
-	actions := []QuotaAction{HoldProducers, RefuseProducers, EvictBacklog}
-	age, err := durationOf(int64(d.LimitTime), time.Second)
-	return BacklogQuota{Size: int64(d.LimitSize), Age: age, Action: d.Policy}, cmp.Or(err,
-		require(slices.Contains(actions, d.Policy), "the policy of a backlog quota is one of %v, not %.100q", actions, d.Policy),
+	actions := d.Policy.Constants()
+	age, err := durationOf(d.LimitTime, time.Second)
+	return BacklogQuota{Size: d.LimitSize, Age: age, Action: d.Policy}, cmp.Or(err,
+		errcode.Malformed.Wrap(require(slices.Contains(actions, string(d.Policy)), "the policy of a backlog quota is one of %v, not %.100q", actions, d.Policy)),
 		require(d.LimitSize >= -1 && d.LimitTime >= -1, "a backlog limit cannot be below -1, which means no limit"))
 }
 
@@ -295,10 +286,14 @@ const (
 	whenCaughtUp        = "delete_when_subscriptions_caught_up"
 )
 
+type deleteMode string
+
+func (deleteMode) Constants() []string { return []string{whenNoSubscriptions, whenCaughtUp} }
+
 type inactiveTopicsData struct {
-	Mode    string `json:"inactiveTopicDeleteMode"`
-	Seconds int64  `json:"maxInactiveDurationSeconds"`
-	Delete  bool   `json:"deleteWhileInactive"`
+	Mode    deleteMode `json:"inactiveTopicDeleteMode"`
+	Seconds int64      `json:"maxInactiveDurationSeconds"`
+	Delete  bool       `json:"deleteWhileInactive"`
 }
 
 var inactiveTopicsCodec = convertingCodec(

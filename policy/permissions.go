@@ -38,6 +38,14 @@ const (
 // actions are all of Pulsar's. The others are kept, and concern features that this server lacks.
 var actions = []Action{Produce, Consume, "functions", "sources", "sinks", "packages"}
 
+// Constants has the actions in Pulsar's order.
+func (Action) Constants() (all []string) {
+	for _, action := range actions {
+		all = append(all, string(action))
+	}
+	return all
+}
+
 type Grants struct {
 	Roles map[string][]Action // on every topic
 	// Subscriptions reserves a subscription's name, on every topic, for some roles. They still need Consume.

@@ -96,6 +96,11 @@ const (
 	EvictBacklog    QuotaAction = "consumer_backlog_eviction"
 )
 
+// Constants has the actions in Pulsar's order.
+func (QuotaAction) Constants() []string {
+	return []string{string(HoldProducers), string(RefuseProducers), string(EvictBacklog)}
+}
+
 // Persistence says how many bookies confirm a write. Only AckQuorum has an effect, 0 being the default.
 type Persistence struct {
 	Ensemble       int     `json:"bookkeeperEnsemble"`
@@ -186,6 +191,17 @@ const (
 	FullTransitive     SchemaStrategy = "FULL_TRANSITIVE"
 )
 
+// Constants has the strategies in Pulsar's order.
+func (SchemaStrategy) Constants() []string {
+	return strings.Fields("UNDEFINED ALWAYS_INCOMPATIBLE ALWAYS_COMPATIBLE BACKWARD FORWARD FULL BACKWARD_TRANSITIVE FORWARD_TRANSITIVE FULL_TRANSITIVE")
+}
+
+type legacyStrategy string
+
+func (legacyStrategy) Constants() []string {
+	return strings.Fields("AutoUpdateDisabled Backward Forward Full AlwaysCompatible BackwardTransitive ForwardTransitive FullTransitive")
+}
+
 // legacyStrategies are the names that schemaAutoUpdateCompatibilityStrategy has for them.
 var legacyStrategies = map[string]SchemaStrategy{
 	"AlwaysCompatible": AlwaysCompatible, "AutoUpdateDisabled": AlwaysIncompatible,
@@ -216,9 +232,11 @@ var schemaStrategyCodec = codec[*SchemaStrategy, SchemaStrategy]{
 	},
 }
 
-var legacySchemaStrategyCodec = plainCodec(func(name string) error {
-	return require(legacyStrategies[name] != "", "this strategy is one of %v, not %.100q", slices.Sorted(maps.Keys(legacyStrategies)), name)
-})
+var legacySchemaStrategyCodec = convertingCodec(
+	func(name string) legacyStrategy { return legacyStrategy(name) },
+	func(name legacyStrategy) (string, error) {
+		return string(name), require(legacyStrategies[string(name)] != "", "this strategy is one of %v, not %.100q", slices.Sorted(maps.Keys(legacyStrategies)), name)
+	})
 
 // PropertyPrefix starts the name of each property in [Values], so that properties merge one by one.
 const PropertyPrefix = "property/"

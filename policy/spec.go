@@ -53,6 +53,8 @@ type Spec struct {
 	MovesClients bool
 	// MayBeEmpty accepts an object that sets nothing. Otherwise that is refused, since every limit would read as 0.
 	MayBeEmpty bool
+	// RemovedByNull has the levels at which setting it with no body, or with null, removes it, as the Java client expects.
+	RemovedByNull Level
 	// InQueryAs, if set, describes a value that may come in the query, under Name, in place of a body.
 	InQueryAs string
 	// PlainTextOf, if set, describes a value that is answered without JSON's quotes, and taken with or without them.

@@ -67,7 +67,7 @@ var specs = []Spec{
 		field:        bind(func(p *Policies) **bool { return &p.Deduplication }, boolCodec),
 		defaultValue: false, settings: settings{"brokerDeduplicationEnabled": boolSetting(whole[bool])},
 		ObjectKey: "deduplicationEnabled", Example: "true", Command: "deduplication", Params: onOrOff("", "deduplication"),
-		onTopic: topicOverrides{Path: "deduplicationEnabled"},
+		onTopic: topicOverrides{Path: "deduplicationEnabled"}, RemovedByNull: TopicLevel,
 	},
 	{
 		Name: "encryptionRequired", Description: "whether producers must encrypt their messages",
@@ -198,13 +198,13 @@ var specs = []Spec{
 		Name: "maxUnackedMessagesPerConsumer", Description: "the most unacknowledged messages of a consumer",
 		ObjectKey: "max_unacked_messages_per_consumer", Example: "1000",
 		Command: "max-unacked-messages-per-consumer", Params: oneLimit("max-unacked-messages-per-topic", "c"),
-		onTopic: topicOverrides{Path: "maxUnackedMessagesOnConsumer", Params: oneLimit("maxNum", "m")},
+		onTopic: topicOverrides{Path: "maxUnackedMessagesOnConsumer", Params: oneLimit("maxNum", "m")}, RemovedByNull: TopicLevel,
 	}),
 	limitSpec(func(p *Policies) **int { return &p.MaxUnackedPerSubscription }, 200_000, Spec{
 		Name: "maxUnackedMessagesPerSubscription", Description: "the most unacknowledged messages of a subscription",
 		ObjectKey: "max_unacked_messages_per_subscription", Example: "1000",
 		Command: "max-unacked-messages-per-subscription", Params: oneLimit("max-unacked-messages-per-subscription", "c"),
-		onTopic: topicOverrides{Path: "maxUnackedMessagesOnSubscription", Params: oneLimit("maxNum", "m")},
+		onTopic: topicOverrides{Path: "maxUnackedMessagesOnSubscription", Params: oneLimit("maxNum", "m")}, RemovedByNull: TopicLevel,
 	}),
 
 	{
@@ -246,7 +246,7 @@ var specs = []Spec{
 		Name: "subscriptionExpirationTime", Description: "how long an unused subscription is kept",
 		field: bind(func(p *Policies) **time.Duration { return &p.SubscriptionExpiry },
 			durationCodec(time.Minute, "Invalid value for subscription expiration time")),
-		defaultValue: time.Duration(0), ObjectKey: "subscription_expiration_time_minutes", Example: "60",
+		defaultValue: time.Duration(0), ObjectKey: "subscription_expiration_time_minutes", Example: "60", InQueryAs: "a number of minutes",
 		Command: "subscription-expiration-time", Params: oneValue("time", "t", Count, "minutes, or 0 for ever", "60"),
 	},
 
@@ -255,7 +255,7 @@ var specs = []Spec{
 		field:     bind(func(p *Policies) **SchemaStrategy { return &p.SchemaStrategy }, schemaStrategyCodec),
 		SetMethod: http.MethodPut, ObjectKey: "schema_compatibility_strategy", Example: `"BACKWARD"`, Unset: []any{"UNDEFINED"}, AnswersUnset: NamespaceLevel,
 		Command: "schema-compatibility-strategy", Params: strategyParams("compatibility", "c"),
-		onTopic: topicOverrides{Params: strategyParams("strategy", "s")},
+		onTopic: topicOverrides{Params: strategyParams("strategy", "s")}, RemovedByNull: NamespaceLevel | TopicLevel,
 	},
 	{
 		Name: "schemaAutoUpdateCompatibilityStrategy", Description: "the older form of the compatibility strategy", only: NamespaceLevel,
@@ -285,7 +285,7 @@ var specs = []Spec{
 	{
 		Name: "deduplicationSnapshotInterval", Description: "Pulsar's snapshot interval, which is only stored",
 		field:     bind(func(p *Policies) **int { return &p.DeduplicationSnapshotInterval }, countCodec),
-		ObjectKey: "deduplicationSnapshotIntervalSeconds", Example: "120",
+		ObjectKey: "deduplicationSnapshotIntervalSeconds", Example: "120", RemovedByNull: NamespaceLevel | TopicLevel,
 		Command: "deduplication-snapshot-interval", Params: oneValue("interval", "i", Seconds, "the interval", "2m"),
 	},
 	{

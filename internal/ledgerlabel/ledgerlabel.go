@@ -4,7 +4,6 @@ package ledgerlabel
 import (
 	"encoding/base64"
 	"fmt"
-	"net/url"
 	"slices"
 	"strings"
 
@@ -62,7 +61,7 @@ type Filter struct {
 }
 
 // ParseFilter reads the keys tenant, namespace, topic, component and cursor.
-func ParseFilter(query url.Values) (f Filter, err error) {
+func ParseFilter(query interface{ Get(name string) string }) (f Filter, err error) {
 	f = Filter{tenant: query.Get("tenant"), component: component(query.Get("component")), cursor: query.Get("cursor")}
 	if f.component != "" && !slices.Contains(components, f.component) {
 		return f, fmt.Errorf("there is no component %.100q; write one of %s", f.component, strings.Join(components, ", "))

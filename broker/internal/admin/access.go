@@ -161,6 +161,8 @@ func (h *permissionHandlers) routes() []route {
 // authMode is Pulsar's form of [policy.Grants.Prefixed].
 type authMode bool
 
+func (authMode) Constants() []string { return []string{"None", "Prefix"} }
+
 func (m authMode) MarshalText() ([]byte, error) {
 	if m {
 		return []byte("Prefix"), nil
@@ -218,10 +220,8 @@ func (h *permissionHandlers) revokeSubscription(r *request, namespace names.Name
 }
 
 func (h *permissionHandlers) setSubscriptionAuthMode(r *request, namespace names.Namespace) (any, error) {
-	var name string
 	var mode authMode
-	badBody := r.decode(&name, `"Prefix"`)
-	if err := cmp.Or(badBody, mode.UnmarshalText([]byte(name))); err != nil {
+	if err := r.decode(&mode, `"Prefix"`); err != nil {
 		return nil, err
 	}
 	return nil, h.Catalog.Permissions.SetPrefixedSubscriptions(r.ctx, namespace, bool(mode))

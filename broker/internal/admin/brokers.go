@@ -76,13 +76,12 @@ func (h *brokerHandlers) getEffectiveSettings(*request) (any, error) {
 	return inForce, nil
 }
 
-// setSetting answers 200, unlike every other write. Programs written for Pulsar check that.
 func (h *brokerHandlers) setSetting(r *request) (any, error) {
-	return plainText(""), h.Catalog.Defaults.Set(r.ctx, r.pathValues["setting"], new(r.pathValues["value"]))
+	return emptyOK, h.Catalog.Defaults.Set(r.ctx, r.pathValues["setting"], new(r.pathValues["value"]))
 }
 
 func (h *brokerHandlers) resetSetting(r *request) (any, error) {
-	return nil, h.Catalog.Defaults.Set(r.ctx, r.pathValues["setting"], nil)
+	return emptyOK, h.Catalog.Defaults.Set(r.ctx, r.pathValues["setting"], nil)
 }
 
 // brokerID names a broker by the host and port of its HTTP address, as Pulsar does.

@@ -101,7 +101,7 @@ func TestOperatorsRoutes(t *testing.T) {
 		a.expect("POST "+settings+"/ttlDurationDefaultInSeconds/3600", "", 200, "")
 		a.expect("POST "+settings+"/ttlDurationDefaultInSeconds/99999999999", "", 412, "whole number")
 		a.expect("GET "+shop+"/messageTTL?applied=true", "", 200, "3600")
-		a.expect("DELETE "+settings+"/ttlDurationDefaultInSeconds", "", 204, "")
+		a.expect("DELETE "+settings+"/ttlDurationDefaultInSeconds", "", 200, "")
 		a.expect("GET "+settings+"/runtime", "", 200, `"ttlDurationDefaultInSeconds":"0"`)
 		a.expect("POST "+settings+"/zookeeperServers/x", "", 412, "no dynamic setting")
 	})

@@ -228,7 +228,7 @@ func (h *hintHandlers) routes() []route {
 
 func (h *hintHandlers) setPeers(r *request, region policy.Region) (any, error) {
 	region.PeerClusters = []string{}
-	if err := r.decode(&region.PeerClusters, regionsExample); err != nil && !r.hasNoBody() {
+	if err := r.decodeIfGiven(&region.PeerClusters, regionsExample); err != nil {
 		return nil, err
 	}
 	for _, peer := range region.PeerClusters {

@@ -13,6 +13,8 @@
 //
 // # Invariants
 //
+//   - Nothing in a request is ignored in silence. A handler reads the query and the body through its request, and what it
+//     has not read is named in a Warning header (package input). Bodies are read as Pulsar reads them (package jackson).
 //   - Any node answers any route. A node that is no broker relays the whole request to a broker.
 //   - A route that names no permission is refused to everybody.
 //   - A change is audited once, by the broker that took it, unless its route says otherwise. It runs to its end even

@@ -3,8 +3,10 @@ package admin
 import (
 	"encoding/json"
 	"net/http"
+	"net/url"
 	"testing"
 
+	"github.com/geminga-mq/geminga/broker/internal/input"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/fuzztest"
 )
@@ -26,7 +28,7 @@ func FuzzBody(f *testing.F) {
 	f.Add([]byte(`{"adminRoles": ["a"], "allowedClusters": ["eu"]}`))
 	f.Add([]byte(`{"ledgerId": 1, "entryId": -1, "batchIndex": -1, "excluded": true}`))
 	f.Fuzz(func(t *testing.T, body []byte) {
-		r := &request{body: body, pathValues: map[string]string{"cluster": "eu", "tenant": "acme", "namespace": "shop"}}
+		r := &request{body: body, query: input.NewReader(new(url.URL)), pathValues: map[string]string{"cluster": "eu", "tenant": "acme", "namespace": "shop"}}
 		for kind, read := range map[string]func() error{
 			"cluster":   func() error { _, err := r.region(); return err },
 			"tenant":    func() error { _, err := r.tenant(); return err },

@@ -125,6 +125,12 @@ func (r *region) publish(topic string) pulsar.Producer {
 // call takes a request as "METHOD path".
 func (r *region) call(request, body string) (status int, answer string) {
 	r.t.Helper()
+	status, _, answer = r.exchange(request, body)
+	return status, answer
+}
+
+func (r *region) exchange(request, body string) (status int, header http.Header, answer string) {
+	r.t.Helper()
 	method, path, _ := strings.Cut(request, " ")
 	out, err := http.NewRequestWithContext(r.t.Context(), method, r.self.HTTP+path, strings.NewReader(body))
 	must(r.t, err)
@@ -133,7 +139,7 @@ func (r *region) call(request, body string) (status int, answer string) {
 	defer response.Body.Close()
 	data, err := io.ReadAll(response.Body)
 	must(r.t, err)
-	return response.StatusCode, string(data)
+	return response.StatusCode, response.Header, string(data)
 }
 
 // expect checks an answer's status, and that it contains some text; of an error, that its reason does.

@@ -27,7 +27,7 @@ func (h *localHandlers) routes() []route {
 		on(get+v2+"/brokers/health", anyone, h.health),
 		on(get+v2+"/brokers/ready", anyone, h.ready),
 		on(get+"/metrics", mayMonitor, h.getMetrics),
-		on(get+"/debug/pprof/{profile}", superuser, getProfile),
+		on(get+"/debug/pprof/{profile}", superuser, getProfile, readsOwnQuery),
 	}
 }
 

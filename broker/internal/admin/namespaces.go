@@ -14,6 +14,7 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/jackson"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/policy"
@@ -177,6 +178,7 @@ func (h *namespacePolicyHandlers) getAllowedClusters(r *request) (any, error) {
 
 func (h *namespacePolicyHandlers) setRegionList(set func(context.Context, names.Namespace, []string) error) handler {
 	return with((*request).namespace, func(r *request, name names.Namespace) (any, error) {
+		r.query.Needless("compareTopicPartitions") // all regions share each topic's count
 		var regions []string
 		err := r.decode(&regions, regionsExample)
 		if n, _ := h.Catalog.Namespaces.Get(name); err == nil && n.AutoFailover != nil {
@@ -258,7 +260,7 @@ func (r *request) decodePolicies(known jsonObject) (policy.Policies, error) {
 	for quotaType, quota := range quotas {
 		spec, err := quotaSpec(quotaType)
 		if err != nil {
-			return p, err
+			return p, errcode.Malformed.Errorf("backlog_quota_map: %v", err)
 		}
 		values[spec.Name] = quota
 	}
@@ -309,7 +311,7 @@ func (h *namespacePolicyHandlers) changeAutoFailover(r *request, spec policy.Spe
 // checkNewHome refuses a policy that would move the namespace to a region which is out of reach, and so leave it unserved.
 func (h *namespacePolicyHandlers) checkNewHome(r *request, n policy.Namespace) error {
 	var p policy.AutoFailover
-	_ = json.Unmarshal(r.body, &p) // the change itself says what is wrong with a body
+	_, _ = jackson.Unmarshal(r.body, &p) // the change itself says what is wrong with a body
 	term := h.Catalog.Failovers.Get(n.Name).Term
 	if len(p.Regions) == 0 || term.Home == "" || term.KeepsHomeUnder(p.Regions) {
 		return nil

@@ -7,6 +7,7 @@ import (
 	"math"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/geminga-mq/geminga/broker/internal/events"
@@ -67,13 +68,15 @@ func (l policyLevel) routes() []route {
 	return all
 }
 
-// get answers 204 for a policy that is not set, as Pulsar does.
+// get answers 204 for a policy that is not set.
 func (l policyLevel) get(r *request, spec policy.Spec) (any, error) {
 	p, err := l.read(r)
 	value, set := p.Values()[spec.Name]
 	switch {
 	case set && spec.PlainTextOf != "":
-		return plainText(unquoted(value)), err
+		var text string
+		unreadable := json.Unmarshal(value, &text)
+		return plainText(text), cmp.Or(err, unreadable)
 	case set:
 		return value, err
 	case spec.AnswersUnset&l.level != 0:
@@ -83,36 +86,30 @@ func (l policyLevel) get(r *request, spec policy.Spec) (any, error) {
 }
 
 func (l policyLevel) change(r *request, spec policy.Spec) error {
-	value, err := r.policyValue(spec)
+	value, err := r.policyValue(spec, l.level)
 	if err != nil {
 		return err
 	}
 	return l.write(r, policy.Values{spec.Name: value})
 }
 
-func (r *request) policyValue(spec policy.Spec) (value json.RawMessage, err error) {
+func (r *request) policyValue(spec policy.Spec, level policy.Level) (value json.RawMessage, err error) {
 	switch {
 	case r.Method == http.MethodDelete:
 	case spec.InQueryAs != "" && r.query.Has(spec.Name):
-		err = decodeValue([]byte(r.query.Get(spec.Name)), &value, spec.Name+", which should be "+spec.InQueryAs+",")
-	case spec.PlainTextOf != "" && unquoted(r.body) == "":
+		n, err := parseInt(r.query.Get(spec.Name), spec.Name+", "+spec.InQueryAs+",", math.MinInt64)
+		return strconv.AppendInt(nil, n, 10), err
+	case spec.RemovedByNull&level != 0 && r.hasNoBody():
+	case spec.PlainTextOf != "" && r.text() == "":
 		err = errcode.Invalid.Errorf("this request needs a body with %s", spec.PlainTextOf)
 	case spec.PlainTextOf != "":
-		return json.Marshal(unquoted(r.body))
+		return json.Marshal(r.text())
 	case !spec.MayBeEmpty && setsNothing(r.body):
 		err = errcode.Invalid.Errorf("this request needs a body, such as %s", spec.Example)
 	default:
 		err = r.decode(&value, spec.Example)
 	}
 	return value, err
-}
-
-// unquoted takes a text in JSON's quotes, as the Go client sends it, or without, as the Java client does.
-func unquoted(body []byte) (text string) {
-	if json.Unmarshal(body, &text) != nil {
-		return strings.TrimSpace(string(body))
-	}
-	return text
 }
 
 // setsNothing reports whether a body is an object with no field, or only null ones.
@@ -144,7 +141,7 @@ func quotaSpec(quotaType string) (policy.Spec, error) {
 		}
 		types = append(types, spec.QuotaType)
 	}
-	return policy.Spec{}, errcode.Invalid.Errorf("the type of a backlog quota is %s, not %.100q", strings.Join(types, " or "), quotaType)
+	return policy.Spec{}, wrongTypeError{errcode.Invalid.Errorf("the type of a backlog quota is %s, not %.100q", strings.Join(types, " or "), quotaType)}
 }
 
 func (l policyLevel) changeQuota(r *request) (any, error) {
@@ -242,7 +239,7 @@ func (h *topicPolicyHandlers) write(r *request, change policy.Values) error {
 		return err
 	}
 	if parent, index := name.Partition(); index >= 0 {
-		return errcode.NotAllowed.Errorf("a partition has the policies of its topic: set them on %s", parent)
+		return errcode.Invalid.Errorf("a partition has the policies of its topic: set them on %s", parent)
 	}
 	global := r.boolQuery("isGlobal")
 	if change, err = change.Checked(policy.TopicLevel, own.Scope(global).Policies()); err != nil || len(change) == 0 {

@@ -4,10 +4,8 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"io"
-	"maps"
 	"net/http"
 	"net/url"
 	"slices"
@@ -15,6 +13,7 @@ import (
 	"strings"
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
+	"github.com/geminga-mq/geminga/broker/internal/input"
 	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/cluster"
@@ -31,8 +30,9 @@ type request struct {
 	*http.Request
 	ctx        context.Context
 	pathValues map[string]string
-	query      url.Values
+	query      *input.Reader
 	body       []byte
+	bodyRead   bool // by the handler
 
 	credentials auth.Credentials
 	caller      adminrpc.Caller
@@ -46,7 +46,7 @@ func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 	if err != nil {
 		return nil, errcode.Malformed.Errorf("the body could not be read: %v", err)
 	}
-	return body, nil
+	return bytes.TrimPrefix(body, []byte("\ufeff")), nil // some editors start a file with that
 }
 
 // boolQuery reads a boolean of the query as Pulsar does: anything but "true" is false.
@@ -96,119 +96,22 @@ func (r *request) subscription() (string, error) {
 	return name, errcode.Invalid.Wrap(names.CheckSubscription(name))
 }
 
-// hasNoBody also accepts null, which some clients send in place of an empty body.
-func (r *request) hasNoBody() bool {
-	body := bytes.TrimSpace(r.body)
-	return len(body) == 0 || string(body) == "null"
-}
-
-// decode reads a body that must be there. Example shows the user its form.
-func (r *request) decode(into any, example string) error {
-	if r.hasNoBody() {
-		return errcode.Invalid.Errorf("this request needs a body, such as %s", example)
-	}
-	return decodeValue(r.body, into, "the body, which should look like "+example+",")
-}
-
-// jsonObject says where each key of a JSON object is to be read into.
-type jsonObject map[string]any
-
-// decodeObject reads a body that may be absent.
-func (r *request) decodeObject(known jsonObject) error {
-	if r.hasNoBody() {
-		return nil
-	}
-	return known.decode(r.body, "the body")
-}
-
-// decode refuses any other key that sets something, be it a policy that is not enforced or a typing error.
-func (o jsonObject) decode(data []byte, what string) error {
-	var given map[string]json.RawMessage
-	if err := decodeValue(data, &given, what+", which should be an object,"); err != nil {
-		return err
-	}
-	var refused []string
-	for _, key := range slices.Sorted(maps.Keys(given)) {
-		if into, known := o[key]; known {
-			if err := decodeValue(given[key], into, key); err != nil {
-				return err
-			}
-		} else if !isClientDefault(key, given[key]) {
-			refused = append(refused, key)
-		}
-	}
-	if len(refused) > 0 {
-		return errcode.Unsupported.Errorf("%s sets %.500s, which this server does not enforce: it takes only %s",
-			what, strings.Join(refused, ", "), strings.Join(slices.Sorted(maps.Keys(o)), ", "))
-	}
-	return nil
-}
-
-func decodeValue(data []byte, into any, what string) error {
-	if nested, ok := into.(jsonObject); ok {
-		return nested.decode(data, what)
-	}
-	err := json.Unmarshal(data, into)
-	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		return errcode.Malformed.Errorf("%s cannot hold a JSON %.100s", what, mismatch.Value)
-	}
-	if err != nil {
-		return errcode.Malformed.Errorf("%s is not valid JSON: %v", what, err)
-	}
-	return nil
-}
-
-// clientDefaults are what stock admin clients send for a setting that the user left alone, where that is
-// anything other than false or 0. A policy declares its own.
-var clientDefaults = map[string][]any{
-	"brokerClientTlsTrustStoreType": {"JKS"},
-	"brokerClientTlsKeyStoreType":   {"JKS"},
-	"brokerClientSslFactoryPlugin":  {"org.apache.pulsar.common.util.DefaultPulsarSslFactory"},
-	"batchIndex":                    {-1.0},
-}
-
-func isClientDefault(key string, data json.RawMessage) bool {
-	stock, special := clientDefaults[key]
-	if !special {
-		stock = []any{false, 0.0}
-	}
-	for _, spec := range namespaceSpecs {
-		if spec.ObjectKey == key && spec.Unset != nil {
-			stock = spec.Unset
-		}
-	}
-	return isEmptyOrOneOf(data, stock)
-}
-
-func isEmptyOrOneOf(data json.RawMessage, values []any) bool {
-	var value any
-	return json.Unmarshal(data, &value) == nil && (isEmptyJSON(value) || value == "" || slices.Contains(values, value))
-}
-
-// isEmptyJSON reports whether a value is null, or containers with nothing else inside. A false or a 0
-// within an object is a setting: it was put there on purpose.
-func isEmptyJSON(value any) bool {
-	switch value := value.(type) {
-	case []any:
-		return len(value) == 0
-	case map[string]any:
-		for _, inner := range value {
-			if !isEmptyJSON(inner) {
-				return false
-			}
-		}
-		return true
-	}
-	return value == nil
-}
-
 func parseInt(text, what string, least int64) (int64, error) {
 	n, err := strconv.ParseInt(text, 10, 64)
-	if err != nil || n < least {
+	if err != nil {
+		return 0, wrongTypeError{errcode.Invalid.Errorf("%s should be a whole number, not %.50q", what, text)}
+	}
+	if n < least {
 		return 0, errcode.Invalid.Errorf("%s should be a whole number from %d up, not %.50q", what, least, text)
 	}
 	return n, nil
 }
+
+// A wrongTypeError refuses a value of the path or the query that is no number, or no constant, where one is wanted. Pulsar
+// finds no operation for such a request, so on its routes the status is 404.
+type wrongTypeError struct{ error }
+
+func (e wrongTypeError) Unwrap() error { return e.error }
 
 func (r *request) intQueryOr(key string, absent, least int64) (int64, error) {
 	if !r.query.Has(key) {

@@ -14,6 +14,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/audit"
 	"github.com/geminga-mq/geminga/broker/internal/console"
+	"github.com/geminga-mq/geminga/broker/internal/input"
 	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/errcode"
@@ -43,7 +44,7 @@ func (h *router) serve(w http.ResponseWriter, r *http.Request) (any, error) {
 	}
 	ctx, cancel := requestContext(h.running.Context(), w, r)
 	defer cancel()
-	req := &request{Request: r, ctx: ctx, query: r.URL.Query()}
+	req := &request{Request: r, ctx: ctx, query: input.NewReader(r.URL)}
 	path := h.translateV1Path(req, pathSegments(r.URL))
 	route, values, found := findRoute(h.local, r.Method, path)
 	var fresh bool
@@ -86,6 +87,14 @@ func (h *router) serve(w http.ResponseWriter, r *http.Request) (any, error) {
 		return nil, err
 	}
 	result, err := route.handle(req)
+	if _, wrongType := errors.AsType[wrongTypeError](err); wrongType && path[0] == "admin" {
+		return nil, errcode.NotFound.Wrap(err)
+	}
+	if err == nil && !route.is(readsOwnQuery) {
+		req.query.Needless("authoritative") // Pulsar's brokers add it as they redirect to each other, and here any node answers
+		req.noteUnreadBody()
+		req.query.Warn(w.Header())
+	}
 	if err == nil && r.Method != http.MethodGet && !route.is(notAudited) && !req.caller.Forwarded {
 		h.writeAuditRecord(req, route)
 	}
@@ -266,8 +275,15 @@ func (s *services) writeResponse(w http.ResponseWriter, r *http.Request, result 
 	}
 }
 
+// emptyOK is the 200 that Pulsar gives some changes in place of 204. It names no type of content, since the Java client
+// would look for a way to read that, and hang if it found none.
+var emptyOK = adminrpc.Response{Status: http.StatusOK}
+
 // plainText is a result that Pulsar sends without JSON's quotes.
 func plainText(text string) http.Handler {
+	if text == "" {
+		return emptyOK
+	}
 	return adminrpc.Response{Status: http.StatusOK, Header: http.Header{"Content-Type": {"text/plain; charset=utf-8"}}, Body: []byte(text)}
 }
 

@@ -43,6 +43,8 @@ const (
 	allowedWhenFull
 	// askedBeforeLookup is a read that a witness region redirects, as it would the lookup that follows.
 	askedBeforeLookup
+	// readsOwnQuery returns an http.Handler that reads the query itself.
+	readsOwnQuery
 )
 
 type route struct {

@@ -137,7 +137,7 @@ func TestTheNearestPolicyHolds(t *testing.T) {
 			t.Fatalf("with %d to be applied, got %v, %v, and a second producer was taken: %t", step.applied, got, err, takes)
 		}
 	}
-	refused(t, local.SetMaxProducers(ctx, topicName(t, partition), 1), http.StatusMethodNotAllowed)
+	refused(t, local.SetMaxProducers(ctx, topicName(t, partition), 1), http.StatusPreconditionFailed)
 }
 
 func TestStockAdminCallsReadBackWhatTheySet(t *testing.T) {

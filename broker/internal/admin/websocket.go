@@ -12,9 +12,9 @@ type socketHandlers struct{ *services }
 func (h *socketHandlers) routes() []route {
 	const path = "/persistent/{tenant}/{namespace}/{topic}"
 	return []route{
-		on(get+"/ws/v2/producer"+path, mayProduce, h.serve(websocket.Producer)),
-		on(get+"/ws/v2/consumer"+path+"/{subscription}", mayConsume, h.serve(websocket.Consumer)),
-		on(get+"/ws/v2/reader"+path, mayConsume, h.serve(websocket.Reader)),
+		on(get+"/ws/v2/producer"+path, mayProduce, h.serve(websocket.Producer), readsOwnQuery),
+		on(get+"/ws/v2/consumer"+path+"/{subscription}", mayConsume, h.serve(websocket.Consumer), readsOwnQuery),
+		on(get+"/ws/v2/reader"+path, mayConsume, h.serve(websocket.Reader), readsOwnQuery),
 	}
 }
 
