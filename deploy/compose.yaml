@@ -28,27 +28,40 @@ services:
     build: ..
     profiles: [tools]
     network_mode: none
-    command: [init, --dir, /etc/geminga, --data-dir, /var/lib/geminga, --hosts, "us-west,eu-central,ap-south"]
+    command: [init, --dir, /etc/geminga, --data-dir, /var/lib/geminga, --hosts, "us-west,eu-central,ap-south", --front, localhost]
     volumes: ["deployment:/etc/geminga"]
 
-  # Each of the others sees only its own folder of what init wrote.
+  # Each of the others sees only its own folder of what init wrote. It publishes one port, for Pulsar's protocol and
+  # HTTPS alike. That is a listener of its own, so that a failover sends a client on the host to another published port.
   us-west:
     <<: *node
-    environment: {GEMINGA_URL: "https://us-west:8443"}
+    ports: ["127.0.0.1:6651:7651"]
+    environment:
+      GEMINGA_URL: https://us-west:8443
+      GEMINGA_BROKER_SINGLE_ADDRESS: "true"
+      GEMINGA_LISTENERS: '[{name: host, singleAddress: true, listen: "0.0.0.0:7651", advertise: "pulsar+ssl://localhost:6651"}]'
     volumes:
       - {type: volume, source: deployment, target: /etc/geminga, read_only: true, volume: {subpath: us-west-1}}
       - us-west:/var/lib/geminga
 
   eu-central:
     <<: *node
-    environment: {GEMINGA_URL: "https://eu-central:8443"}
+    ports: ["127.0.0.1:6652:7651"]
+    environment:
+      GEMINGA_URL: https://eu-central:8443
+      GEMINGA_BROKER_SINGLE_ADDRESS: "true"
+      GEMINGA_LISTENERS: '[{name: host, singleAddress: true, listen: "0.0.0.0:7651", advertise: "pulsar+ssl://localhost:6652"}]'
     volumes:
       - {type: volume, source: deployment, target: /etc/geminga, read_only: true, volume: {subpath: eu-central-1}}
       - eu-central:/var/lib/geminga
 
   ap-south:
     <<: *node
-    environment: {GEMINGA_URL: "https://ap-south:8443"}
+    ports: ["127.0.0.1:6653:7651"]
+    environment:
+      GEMINGA_URL: https://ap-south:8443
+      GEMINGA_BROKER_SINGLE_ADDRESS: "true"
+      GEMINGA_LISTENERS: '[{name: host, singleAddress: true, listen: "0.0.0.0:7651", advertise: "pulsar+ssl://localhost:6653"}]'
     volumes:
       - {type: volume, source: deployment, target: /etc/geminga, read_only: true, volume: {subpath: ap-south-1}}
       - ap-south:/var/lib/geminga

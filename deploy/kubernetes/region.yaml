@@ -48,6 +48,7 @@ spec:
             - --set=listen.https=0.0.0.0:8443
             - --set=listen.node=0.0.0.0:6660
             - --set=listen.geo=0.0.0.0:6670
+            - --set=broker.singleAddress=true
             - --set=log.format=json
           env:
             - name: INDEX
@@ -91,7 +92,7 @@ spec:
         resources:
           requests: {storage: 100Gi}
 ---
-# It gives each pod the name geminga-N.geminga.NAMESPACE.svc, by which nodes, regions and clients reach it.
+# It gives each pod the name geminga-N.geminga.NAMESPACE.svc, by which nodes and regions reach it.
 apiVersion: v1
 kind: Service
 metadata:
@@ -105,6 +106,19 @@ spec:
     - {name: https, port: 8443}
     - {name: node, port: 6660}
     - {name: geo, port: 6670}
+---
+# The one address of the region's clients, inside the cluster and outside. Its port serves Pulsar's protocol and HTTPS
+# alike, and any pod relays to a topic's owner.
+apiVersion: v1
+kind: Service
+metadata:
+  name: geminga-clients
+spec:
+  type: LoadBalancer
+  externalTrafficPolicy: Local  # keeps clients' addresses, for stats and limits
+  selector: {app.kubernetes.io/name: geminga}
+  ports:
+    - {name: clients, port: 6651, targetPort: pulsar-tls}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

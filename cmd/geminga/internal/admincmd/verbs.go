@@ -71,6 +71,7 @@ func clusterVerbs() []adminVerb {
 		inBody.option("url-secure", "", "serviceUrlTls", textValue, "its https:// address, for clients"),
 		inBody.option("broker-url-secure", "", "brokerServiceUrlTls", textValue, "its pulsar+ssl:// address, for clients"),
 		inBody.option("geo-addresses", "", "geoAddresses", listValue, "the host:port addresses that other regions dial"),
+		inBody.option("listener-urls", "", "listenerUrls", pairsValue, "the pulsar:// or pulsar+ssl:// address of each named listener"),
 	}
 	const domain = clusterRoute + "/failureDomains/{domain}"
 	name := inPath.option("domain-name", "", "domain", textValue, "the domain's name").required("east")
