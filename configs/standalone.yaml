@@ -82,7 +82,7 @@ advertise:
   https:
 
 # Further addresses for clients in other networks, each with a name: see docs/configuration.md.
-listeners: []
+listeners:
 
 # Other regions. three-regions/ has examples.
 regions: []
