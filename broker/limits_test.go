@@ -201,6 +201,14 @@ func TestAutomaticTopicCreation(t *testing.T) {
 	}
 }
 
+func TestPartitionsAreMadeAutomaticallyOverHTTPToo(t *testing.T) {
+	g := startPolicyBroker(t)
+	g.setPolicies(policy.Policies{AutoTopicCreation: &policy.AutoTopicCreation{Allow: true, Partitions: 3}})
+	g.answers(http.MethodGet, topics+"looked-up/partitions?checkAllowAutoCreation=true", "", http.StatusOK, `"partitions":3`)
+	g.http(http.MethodPut, topics+"subscribed/subscription/s")
+	g.answers(http.MethodGet, topics+"subscribed-partition-2/subscriptions", "", http.StatusOK, `["s"]`)
+}
+
 func TestAutomaticSubscriptionCreation(t *testing.T) {
 	g := startPolicyBroker(t)
 	g.idleSubscription("t")
@@ -218,5 +226,15 @@ func TestAutomaticSubscriptionCreation(t *testing.T) {
 	c.expect(pb.Kind_ERROR, &failure)
 	if failure.GetCode() != pb.Code_NOT_ALLOWED {
 		t.Errorf("a producer that asks for a subscription got %v", &failure)
+	}
+}
+
+// On TopicNotFound, a client that is reconnecting would close for good, though the partition may be made again.
+func TestPartitionThatItsTopicLacksIsNotAllowed(t *testing.T) {
+	g := startPolicyBroker(t)
+	g.partitioned("t", 1)
+	for _, name := range []string{"t-partition-1", "deleted-partition-0"} {
+		refused(t, g.producerRefusal(name), "NotAllowedError", "has no partition")
+		refused(t, g.consumerRefusal(name, "s"), "NotAllowedError", "has no partition")
 	}
 }

@@ -138,8 +138,12 @@ func (r *request) partitionCount(known jsonObject, localOnly bool) (count int, e
 }
 
 func (h *topicHandlers) getPartitions(r *request, t ops.Topic) (any, error) {
-	// A client that asks this way goes on to make the topic, as a plain one.
-	if t.Partitions > 0 || r.boolQuery("checkAllowAutoCreation") {
+	// A client that asks this way goes on to use the topic.
+	if r.boolQuery("checkAllowAutoCreation") {
+		count, err := h.ops.Topics.Lookup.Partitions(r.ctx, t.Name, true)
+		return partitionsData{count}, err
+	}
+	if t.Partitions > 0 {
 		return partitionsData{t.Partitions}, nil
 	}
 	return partitionsData{}, h.ops.Reader.Require(r.ctx, t.Name)

@@ -75,7 +75,7 @@ func (d *Directory) namespace(name names.Namespace) (policy.Namespace, error) {
 func (d *Directory) CheckCreatable(ctx context.Context, name names.Topic) error {
 	return d.CheckWithRefresh(ctx, func() error {
 		if parent, index := name.Partition(); index >= 0 && !d.IsPartition(name) {
-			return errcode.NotFound.Errorf("topic %s has no partition %d", parent, index)
+			return errcode.NotAllowed.Errorf("topic %s has no partition %d", parent, index)
 		}
 		if count := d.catalog.Partitions.Count(name); count > 0 {
 			return errcode.NotAllowed.Errorf("topic %s has %d partitions, which are used one by one", name, count)

@@ -20,7 +20,11 @@ type Subscriptions struct {
 }
 
 // Create makes the topic too, as subscribing would.
-func (o *Subscriptions) Create(ctx context.Context, caller adminrpc.Caller, s Subscription, start storage.Position, replicated bool) error {
+func (o *Subscriptions) Create(ctx context.Context, caller adminrpc.Caller, s Subscription, start storage.Position, replicated bool) (err error) {
+	s.Topic.Partitions, err = o.Lookup.Partitions(ctx, s.Topic.Name, !caller.Forwarded)
+	if err != nil {
+		return err
+	}
 	if s.Topic.Partitions > 1 && start != topic.Latest && start != topic.Earliest {
 		return errcode.Invalid.Errorf("a message id belongs to one partition: start at the earliest or the latest, or name the partition")
 	}

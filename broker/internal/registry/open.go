@@ -197,7 +197,7 @@ func (r *Registry) OpenForClient(ctx context.Context, name names.Topic, mayCreat
 	// The brokers make their own topic whenever they need it, but a client could have one made in each namespace.
 	mayCreate = mayCreate && (!events.IsTopic(name) || r.Memory.Metadata.CheckRoom(name.Namespace.Tenant) == nil)
 	auto, maxTopics := r.creationPolicies(name)
-	unrestricted := auto == (policy.AutoTopicCreation{Allow: true}) && maxTopics == 0
+	unrestricted := auto.Allow && maxTopics == 0
 	if unrestricted || !mayCreate || r.Directory.IsPartition(name) {
 		return r.Open(ctx, name, mayCreate)
 	}
@@ -209,12 +209,9 @@ func (r *Registry) OpenForClient(ctx context.Context, name names.Topic, mayCreat
 		return nil, err
 	}
 	err = r.Directory.CheckWithRefresh(ctx, func() error {
-		switch auto, _ := r.creationPolicies(name); {
-		case r.Directory.IsPartition(name):
-		case !auto.Allow:
+		// A client that wants a plain topic does not ask for its partitions, and gets one even if the policy has some.
+		if auto, _ := r.creationPolicies(name); !auto.Allow && !r.Directory.IsPartition(name) {
 			return errcode.NotFound.Errorf("topic %s does not exist, and policy autoTopicCreation is off: create it through the admin API", name)
-		case auto.Partitions > 0:
-			return errcode.NotFound.Errorf("topic %s does not exist, and policy autoTopicCreation makes only partitioned topics", name)
 		}
 		return nil
 	})
