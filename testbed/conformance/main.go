@@ -30,6 +30,7 @@ type options struct {
 	parallel    int
 	rounds      int
 	quick       bool // only the quick part of each suite
+	reference   bool
 	hostNetwork bool
 	list        bool
 	verbose     bool
@@ -73,6 +74,7 @@ func parseOptions() (o options, err error) {
 	flag.IntVar(&o.parallel, "parallel", 4, "how many shards of a suite run at once, each with servers of its own")
 	flag.IntVar(&o.rounds, "rounds", 9, "how many times failover-time measures")
 	flag.BoolVar(&o.hostNetwork, "host-network", false, "use this machine's loopback, one shard at a time, in place of network namespaces")
+	flag.BoolVar(&o.reference, "pulsar", false, "run the named suites against a real Pulsar, to check what they expect")
 	flag.BoolVar(&o.list, "list", false, "print the tests' names, and run none")
 	flag.BoolVar(&o.verbose, "v", false, "print each test's verdict and time")
 	flag.BoolVar(&o.keep, "keep", false, "keep the logs and data even if everything passes")
@@ -100,6 +102,9 @@ func parseOptions() (o options, err error) {
 	if o.suites == nil {
 		o.quick = !*all
 		o.suites = slices.DeleteFunc(slices.Clone(suites), func(s suite) bool { return s.onRequest || s.slow && o.quick })
+	}
+	if i := slices.IndexFunc(o.suites, func(s suite) bool { return !s.takesReference }); o.reference && i >= 0 {
+		return o, fmt.Errorf("-pulsar cannot run the suite %s", o.suites[i].name)
 	}
 	switch {
 	case o.cache == "":

@@ -55,8 +55,21 @@ func programSuite(name, about string, p program, start stage, groups ...string) 
 	return suite{name: name, about: about, prepare: prepare, run: run}
 }
 
-func (s *shard) runProgram(ctx context.Context, name string, p program, given settings, tests []string) error {
-	return s.runChecks(ctx, name, p, given, tests, func(test string, took time.Duration, failure error) error { return s.record(test, took, failure) })
+// runProgram records each test's verdict. The racy ones that fail are run again, by a new process.
+func (s *shard) runProgram(ctx context.Context, name string, p program, given settings, tests []string) (err error) {
+	earlier := map[string][]string{}
+	for attempt := 1; len(tests) > 0 && err == nil; attempt++ {
+		var again []string
+		err = s.runChecks(ctx, name+strings.Repeat("-again", attempt-1), p, given, tests, func(test string, took time.Duration, failure error) error {
+			if failure == nil || s.racy[test] == "" || attempt == racyAttempts {
+				return s.record(test, took, failure, earlier[test]...)
+			}
+			again, earlier[test] = append(again, test), append(earlier[test], failure.Error())
+			return nil
+		})
+		tests = again
+	}
+	return err
 }
 
 // runChecks hands each verdict to heed.

@@ -37,9 +37,10 @@ type shard struct {
 	Isolated bool
 	Verbose  bool
 
-	racy    map[string]string
-	servers []*server
-	journal *json.Encoder
+	racy     map[string]string
+	patience time.Duration
+	servers  []*server
+	journal  *json.Encoder
 }
 
 // A result is how one test went.
@@ -80,7 +81,7 @@ func serveShard(ctx context.Context, dir string) error {
 		return err
 	}
 	defer journal.Close()
-	s.journal, s.racy = json.NewEncoder(journal), suite.racy
+	s.journal, s.racy, s.patience = json.NewEncoder(journal), suite.racy, cmp.Or(suite.patience, testTimeout)
 
 	err = suite.run(ctx, s)
 	for _, server := range slices.Backward(s.servers) {
@@ -141,7 +142,7 @@ func (s *shard) execute(ctx context.Context, name string, cmd *exec.Cmd) (printe
 	if err != nil {
 		return "", err
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, testTimeout, fmt.Errorf("it did not end within %v", testTimeout))
+	ctx, cancel := context.WithTimeoutCause(ctx, s.patience, fmt.Errorf("it did not end within %v", s.patience))
 	defer cancel()
 	select {
 	case <-child.Ended():

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"regexp"
 	"strings"
+	"time"
 )
 
 var suites = []suite{
@@ -16,6 +17,11 @@ var suites = []suite{
 	javaFailoverSuite,
 	pythonFailoverSuite,
 	webSocketSuite,
+	toolsSuite(),
+	brokerTestsSuite(),
+	springSuite(),
+	flinkSuite(),
+	functionsSuite(),
 	failoverTimeSuite,
 }
 
@@ -32,6 +38,10 @@ type suite struct {
 	slow bool
 	// quick matches the tests that run even without -all or the suite's name. Nil means all of them.
 	quick *regexp.Regexp
+	// takesReference says that -pulsar can run it against a real Pulsar.
+	takesReference bool
+	// patience is how long one program may run. Zero means testTimeout.
+	patience time.Duration
 	// testsPerShard is the most that one call of run is given. Zero means all.
 	testsPerShard int
 	// racy says, for each test that can fail against a faultless broker, what in its source makes it so.

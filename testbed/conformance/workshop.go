@@ -20,6 +20,8 @@ type workshop struct {
 	Cache    string // outlives the run
 	Scratch  string // goes with the run, unless something failed
 	Rounds   int    // of a benchmark
+	// Reference says that a real Pulsar stands in for Geminga.
+	Reference bool
 }
 
 func openWorkshop(ctx context.Context, o options) (*workshop, error) {
@@ -31,11 +33,11 @@ func openWorkshop(ctx context.Context, o options) (*workshop, error) {
 		return nil, err
 	}
 	scratch, err := os.MkdirTemp("", "geminga-conformance-")
-	return &workshop{Checkout: checkout, Geminga: o.geminga, Cache: o.cache, Scratch: scratch, Rounds: o.rounds}, err
+	return &workshop{Checkout: checkout, Geminga: o.geminga, Cache: o.cache, Scratch: scratch, Rounds: o.rounds, Reference: o.reference}, err
 }
 
 func (w *workshop) buildGeminga(ctx context.Context) error {
-	if w.Geminga != "" {
+	if w.Geminga != "" || w.Reference {
 		return nil
 	}
 	fmt.Println("building geminga")
