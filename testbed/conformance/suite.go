@@ -22,6 +22,7 @@ var suites = []suite{
 	springSuite(),
 	flinkSuite(),
 	functionsSuite(),
+	schemasSuite,
 	failoverTimeSuite,
 }
 

@@ -58,7 +58,7 @@ func (h *schemaHandlers) getSchemaVersion(r *request, t ops.Topic) (any, error) 
 	if err != nil {
 		return nil, errcode.Invalid.Errorf("a schema version is a number, not %.100q", r.pathValues["version"])
 	}
-	v, err := h.Schemas.Get(r.ctx, t.Name, number)
+	v, err := h.Schemas.Counted(r.ctx, t.Name, number)
 	return schemaData(v), err
 }
 

@@ -12,7 +12,7 @@ func ring(length int) Schema {
 	next := "top.R"
 	for i := 1; i < length; i++ {
 		name := fmt.Sprintf("n%d.R", i)
-		others = append(others, fmt.Sprintf(`{"name":"of%dis%d","default":null,"type":{"type":"record","name":%q,"fields":[{"name":"next","type":%q}]}},`, length, i, name, next))
+		others = append(others, fmt.Sprintf(`{"name":"of%dis%d","default":[],"type":{"type":"array","items":{"type":"record","name":%q,"fields":[{"name":"next","type":%q}]}}},`, length, i, name, next))
 		next = name
 	}
 	return avroOf(fmt.Sprintf(`{"type":"record","name":"top.R","fields":[%s{"name":"next","type":%q}]}`, strings.Join(others, ""), next))

@@ -14,6 +14,8 @@ func FuzzDefinition(f *testing.F) {
 		{"name":"e","type":{"type":"enum","name":"E","symbols":["X"],"default":"X"}},{"name":"m","type":{"type":"map","values":{"type":"array","items":"long"}}},
 		{"name":"d","type":{"type":"fixed","name":"F","size":4,"logicalType":"decimal","precision":4,"scale":2}}]}`
 	f.Add("AVRO", record)
+	f.Add("AVRO", `/* a */ {"type":"record","name":"R","fields":[{"name":"f","type":["G","null"],"aliases":["e"],"default":{}}, // b
+		{"name":"g","type":{"type":"record","name":"G","fields":[{"name":"x","type":"float","default":"NaN"}]}}]}`)
 	f.Add("JSON", `{"type":"object"}`)
 	f.Add("KEY_VALUE", `{"key":"","value":`+record+`}`)
 	f.Add("PROTOBUF_NATIVE", `{"fileDescriptorSet":"CggKAWYiAwoBTQ==","rootMessageTypeName":"M","rootFileDescriptorName":"f"}`)
@@ -36,6 +38,9 @@ func FuzzDefinition(f *testing.F) {
 			}
 			if err != nil || again.digest != p.digest {
 				t.Fatalf("its digest varies: %v", err)
+			}
+			if !p.sameVersion(again) {
+				t.Fatal("it is not the same version as itself")
 			}
 			_, _, _ = p.reads(again), p.reads(other), other.reads(p)
 		}

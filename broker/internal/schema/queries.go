@@ -2,6 +2,7 @@ package schema
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"slices"
 	"time"
@@ -67,6 +68,19 @@ func (r *Registry) Get(ctx context.Context, topic names.Topic, number int64) (Ve
 	return r.loaded(ctx, v, number)
 }
 
+// Counted is Get for an admin, who may also count a replicated topic's versions from 0.
+func (r *Registry) Counted(ctx context.Context, topic names.Topic, number int64) (Version, error) {
+	seen, err := r.read(ctx, topic)
+	if err != nil {
+		return Version{}, err
+	}
+	unnumbered := seen.current.live().where(func(v version) bool { return len(v.Numbers) == 0 })
+	if i := number - seen.all.nextNumber(); number >= 0 && i >= 0 && i < int64(len(unnumbered)) {
+		return r.loaded(ctx, unnumbered[i], number)
+	}
+	return r.Get(ctx, topic, number)
+}
+
 // Latest returns the version that was added last.
 func (r *Registry) Latest(ctx context.Context, topic names.Topic) (Version, error) {
 	live, rules, err := r.readLive(ctx, topic)
@@ -121,20 +135,24 @@ func (r *Registry) Find(ctx context.Context, topic names.Topic, s Schema) (int64
 		return 0, err
 	}
 	live, rules, err := r.readLive(ctx, topic)
-	if v, found := live.find(p.digest[:]); found {
+	search := r.searchFor(p)
+	if v, found := search.in(ctx, live); found {
 		return v.clientVersion(rules.replicated()), err
 	}
-	return -1, err
+	return -1, cmp.Or(err, search.unread)
 }
 
-// Test returns the topic's strategy, and the error with which Upload would refuse a schema.
+// Test returns the topic's strategy, and the error with which that would refuse a schema as a new version.
 func (r *Registry) Test(ctx context.Context, topic names.Topic, s Schema) (policy.SchemaStrategy, error) {
 	p, err := r.parse(ctx, s)
 	if err != nil {
 		return "", err
 	}
 	live, rules, err := r.readLive(ctx, topic)
-	if _, found := live.find(p.digest[:]); err == nil && !found {
+	if err == nil {
+		err = r.checkFlaw(ctx, p, live, rules)
+	}
+	if err == nil {
 		err = r.check(ctx, p, live, requirementOf(rules.Strategy), rules)
 	}
 	return rules.Strategy, err

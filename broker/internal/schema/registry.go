@@ -1,10 +1,10 @@
 package schema
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"hash/maphash"
 	"log/slog"
 	"runtime"
@@ -18,9 +18,11 @@ import (
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
+	release "github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -116,20 +118,28 @@ func (r *Registry) parse(ctx context.Context, s Schema) (p *parsed, err error) {
 	return p, err
 }
 
+// inspect hands look the schema of a version.
+func (r *Registry) inspect(ctx context.Context, v version, rules Rules, look func(*parsed) error) error {
+	s, err := r.load(ctx, v)
+	if err != nil {
+		return err
+	}
+	return r.withParseSlot(ctx, func() error {
+		p, err := parse(s)
+		if err != nil {
+			return refuse(ErrIncompatible, "this node cannot read version %d: %v", v.clientVersion(rules.replicated()), err)
+		}
+		return look(p)
+	})
+}
+
 // check returns why a schema may not follow the live versions before it.
 func (r *Registry) check(ctx context.Context, p *parsed, earlier history, d requirement, rules Rules) error {
 	for _, v := range slices.Backward(d.versionsToCheck(earlier)) {
-		s, err := r.load(ctx, v)
-		if err != nil {
-			return err
+		if p.flaw == nil && bytes.Equal(v.Digest, p.digest[:]) {
+			continue
 		}
-		err = r.withParseSlot(ctx, func() error {
-			old, err := parse(s)
-			if err != nil {
-				return refuse(ErrIncompatible, "this node cannot read version %d: %v", v.clientVersion(rules.replicated()), err)
-			}
-			return d.check(p, old, v.clientVersion(rules.replicated()))
-		})
+		err := r.inspect(ctx, v, rules, func(old *parsed) error { return d.check(p, old, v.clientVersion(rules.replicated())) })
 		if err != nil {
 			return err
 		}
@@ -137,16 +147,77 @@ func (r *Registry) check(ctx context.Context, p *parsed, earlier history, d requ
 	return nil
 }
 
+// checkFlaw refuses a schema that has a flaw, unless its own version, or else the latest, has one too. So a topic goes on with what
+// 0.1.0 let in.
+func (r *Registry) checkFlaw(ctx context.Context, p *parsed, live history, rules Rules) error {
+	if p.flaw == nil || len(live) == 0 {
+		return p.flaw
+	}
+	v, found := live.find(p.digest[:])
+	if !found {
+		v = live[len(live)-1]
+	}
+	return r.inspect(ctx, v, rules, func(old *parsed) error {
+		if old.flaw == nil {
+			return p.flaw
+		}
+		return nil
+	})
+}
+
+// A search looks for the version of one schema.
+type search struct {
+	registry *Registry
+	wanted   *parsed
+	// passed has the ledgers of the versions that are not it, and unread why one of them could not be compared.
+	passed map[int64]bool
+	unread error
+}
+
+func (r *Registry) searchFor(p *parsed) *search {
+	return &search{registry: r, wanted: p, passed: map[int64]bool{}}
+}
+
+// in goes by the digest, and else reads the versions, since Pulsar disregards aliases and the digest does not.
+func (s *search) in(ctx context.Context, live history) (v version, found bool) {
+	v, found = live.find(s.wanted.digest[:])
+	if found || s.wanted.avro == nil && s.wanted.Type != KeyValue {
+		return v, found
+	}
+	return live.first(func(v version) (same bool) {
+		if s.passed[v.Ledger] {
+			return false
+		}
+		s.passed[v.Ledger] = true
+		err := s.registry.inspect(ctx, v, Rules{}, func(old *parsed) error {
+			same = s.wanted.sameVersion(old)
+			return nil
+		})
+		s.unread = cmp.Or(s.unread, errcode.Ignore(errcode.IncompatibleSchema, err))
+		return same
+	})
+}
+
 // add returns a schema's version. If the topic lacks it, it is added, provided that mayAdd does not object.
 func (r *Registry) add(ctx context.Context, topic names.Topic, p *parsed, rules Rules, mayAdd func(live history) error) (int64, error) {
 	seen, err := r.read(ctx, topic)
-	v, found := seen.current.live().find(p.digest[:])
-	if err == nil && !found {
+	if err != nil {
+		return 0, err
+	}
+	if err := r.checkFlaw(ctx, p, seen.current.live(), rules); err != nil {
+		return 0, err
+	}
+	search := r.searchFor(p)
+	v, found := search.in(ctx, seen.current.live())
+	if !found {
 		err = r.update(ctx, topic, func(e *edit) error {
 			live := e.current.live()
-			v, found = live.find(p.digest[:])
+			v, found = search.in(ctx, live)
 			if found {
 				return nil
+			}
+			if err := release.Require(r.Node.RegionVersion(), release.V2, "a definition that 0.1.0 cannot read"); p.needsV2 && err != nil {
+				return refuse(ErrInvalid, "%v", err)
 			}
 			v = e.current.next(p.digest[:], time.Now().UnixMilli(), r.Node.Region(), !rules.replicated())
 			if _, taken := live.byNumber(v.id()); taken {
@@ -168,7 +239,7 @@ func (r *Registry) add(ctx context.Context, topic names.Topic, p *parsed, rules 
 		})
 	}
 	if err != nil {
-		return 0, err
+		return 0, cmp.Or(search.unread, err) // a refusal is final, and the version that was not read may be this schema
 	}
 	return v.clientVersion(rules.replicated()), nil
 }
@@ -207,7 +278,7 @@ func (r *Registry) AdmitConsumer(ctx context.Context, topic names.Topic, s Schem
 		return nil
 	}
 	p, err := r.parse(ctx, s)
-	if err != nil {
+	if p == nil {
 		return err
 	}
 	v, err := r.read(ctx, topic)
@@ -215,6 +286,9 @@ func (r *Registry) AdmitConsumer(ctx context.Context, topic names.Topic, s Schem
 		return err
 	}
 	live := v.current.live()
+	if len(live) == 0 && unused && p.flaw != nil {
+		return p.flaw
+	}
 	if len(live) == 0 && unused && (rules.AutoUpdate || !rules.replicated()) {
 		errTaken := errors.New("another client was first")
 		_, err := r.add(ctx, topic, p, rules, func(now history) error {
@@ -228,8 +302,18 @@ func (r *Registry) AdmitConsumer(ctx context.Context, topic names.Topic, s Schem
 			return err
 		}
 	}
-	switch _, found := live.find(p.digest[:]); {
-	case found:
+	own, found := live.find(p.digest[:])
+	if found {
+		// Another region's version may never have been checked against this one.
+		live = live.where(func(v version) bool { return v.Region == own.Region })
+		if err := r.checkFlaw(ctx, p, live, rules); err == nil {
+			p.incomparable = nil
+		} else if !errors.Is(err, ErrInvalid) {
+			return err
+		}
+	}
+	switch {
+	case found && rules.Strategy == policy.AlwaysIncompatible:
 		return nil
 	case len(live) > 0:
 		return r.check(ctx, p, live, requirementOf(rules.Strategy).forConsumers(), rules)
@@ -237,79 +321,4 @@ func (r *Registry) AdmitConsumer(ctx context.Context, topic names.Topic, s Schem
 		return nil // on a replicated topic, a schema may be on its way
 	}
 	return refuse(ErrIncompatible, "topic %s is in use without a schema, so a consumer cannot give it one", v.topic)
-}
-
-// reads returns why p could not read all that a writer writes.
-func (p *parsed) reads(writer *parsed) error {
-	switch {
-	case p.Type != writer.Type:
-		return fmt.Errorf("%v cannot be read as %v", writer.Type, p.Type)
-	case p.root != writer.root:
-		// Protobuf's own rules let a message evolve, so as in Pulsar only its name is held to.
-		return fmt.Errorf("message %s cannot be read as %s", writer.root, p.root)
-	case p.Type != KeyValue:
-		return avroReads(p.avro, writer.avro)
-	case p.encoding() != writer.encoding():
-		return fmt.Errorf("the encoding %s cannot be read as %s", writer.encoding(), p.encoding())
-	}
-	return cmp.Or(within("the key", p.key.reads(writer.key)), within("the value", p.value.reads(writer.value)))
-}
-
-func within(part string, err error) error {
-	if err != nil {
-		return fmt.Errorf("%s: %w", part, err)
-	}
-	return nil
-}
-
-// requirement is what a strategy asks of a schema.
-type requirement struct {
-	strategy                      policy.SchemaStrategy
-	backward, forward, transitive bool
-}
-
-func requirementOf(s policy.SchemaStrategy) requirement {
-	full := s == policy.Full || s == policy.FullTransitive
-	return requirement{
-		strategy:   s,
-		backward:   full || s == policy.Backward || s == policy.BackwardTransitive,
-		forward:    full || s == policy.Forward || s == policy.ForwardTransitive,
-		transitive: s == policy.BackwardTransitive || s == policy.ForwardTransitive || s == policy.FullTransitive,
-	}
-}
-
-// forConsumers returns the requirement for a schema that only reads.
-func (d requirement) forConsumers() requirement {
-	d.transitive = d.transitive && d.backward
-	d.backward, d.forward = d.backward || d.forward, false
-	return d
-}
-
-// versionsToCheck returns the versions that a schema is compared with, of those before it.
-func (d requirement) versionsToCheck(earlier history) history {
-	switch {
-	case d.strategy == policy.AlwaysCompatible:
-		return nil
-	case d.transitive:
-		return earlier
-	}
-	return earlier[max(len(earlier)-1, 0):]
-}
-
-// check returns why a schema may not follow an earlier one, which has the given version.
-func (d requirement) check(p, earlier *parsed, version int64) error {
-	if d.strategy == policy.AlwaysIncompatible {
-		return refuse(ErrIncompatible, "strategy %s allows no schema but those that the topic has", d.strategy)
-	}
-	if d.backward {
-		if err := p.reads(earlier); err != nil {
-			return refuse(ErrIncompatible, "under strategy %s it must read what version %d writes, but %v", d.strategy, version, err)
-		}
-	}
-	if d.forward {
-		if err := earlier.reads(p); err != nil {
-			return refuse(ErrIncompatible, "under strategy %s version %d must read what it writes, but %v", d.strategy, version, err)
-		}
-	}
-	return nil
 }

@@ -14,6 +14,7 @@
 package schema
 
 import (
+	"bytes"
 	"cmp"
 	"crypto/sha256"
 	"encoding/binary"
@@ -21,15 +22,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"math"
 	"slices"
-	"strings"
 
-	"github.com/hamba/avro/v2"
-	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/descriptorpb"
-
+	"github.com/geminga-mq/geminga/internal/avroschema"
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/protoschema"
 )
 
 // maxSize bounds a schema's definition, name and properties together.
@@ -54,6 +53,7 @@ type Type int32
 const (
 	// None is raw bytes: what a client without a schema writes.
 	None           Type = 0
+	String         Type = 1
 	JSON           Type = 2
 	Protobuf       Type = 3
 	Avro           Type = 4
@@ -61,6 +61,8 @@ const (
 	ProtobufNative Type = 20
 	// AutoConsume is a consumer's way to say that it takes any schema.
 	AutoConsume Type = 21
+	// External is described in another registry.
+	External Type = 22
 )
 
 var typeNames = []string{
@@ -93,22 +95,35 @@ type Schema struct {
 	Properties map[string]string `json:"properties,omitempty"`
 }
 
-// parsed is a valid schema. Which of its parts are set depends on its type.
+// parsed is a schema that has been read. Which of its parts are set depends on its type.
 type parsed struct {
 	Schema
 	// digest is the same for schemas that differ only in how they are spelt. It is stored, and versions are
 	// derived from it, so the way it is made must never change.
 	digest [sha256.Size]byte
 
-	avro       avro.Schema // nil for a JSON schema in the form that predates Avro's, of which nothing is known
-	root       string      // the message of a ProtobufNative
+	// Pulsar judges a schema that is to be added, and less of one that is only compared. One that is damaged or incomparable has a flaw.
+	damage       error // why nothing can be made of its definition
+	incomparable error // why Pulsar would compare it with no other
+	flaw         error // why Pulsar would not add it; 0.1.0 may have
+	needsV2      bool  // 0.1.0 cannot read it
+
+	avro       *avroschema.Type // nil for a JSON schema in the form that predates Avro's, of which nothing is known
+	root       string           // the message of a ProtobufNative
 	key, value *parsed
 }
 
-func parse(s Schema) (*parsed, error) { return parseWithin(s, 0) }
+// parse returns a schema even with an error, if that is its damage.
+func parse(s Schema) (*parsed, error) {
+	p, err := parseWithin(s, 0)
+	if err != nil {
+		return nil, err
+	}
+	return p, p.damage
+}
 
 // parseWithin parses a schema that lies within so many KeyValues.
-func parseWithin(s Schema, depth int) (*parsed, error) {
+func parseWithin(s Schema, depth int) (p *parsed, err error) {
 	size := len(s.Name) + len(s.Data)
 	for key, value := range s.Properties {
 		size += len(key) + len(value) + 8
@@ -121,20 +136,70 @@ func parseWithin(s Schema, depth int) (*parsed, error) {
 	}
 	p, canonical := &parsed{Schema: s}, sha256.New()
 	fmt.Fprintf(canonical, "%d:", s.Type)
-	var err error
 	switch s.Type {
 	case Avro, JSON, Protobuf: // all three are described in Avro's language
-		err = p.parseAvro(canonical)
+		p.damage = p.invalid(p.parseAvro(canonical))
 	case ProtobufNative:
-		err = p.parseProtobuf(canonical)
+		p.damage = p.invalid(p.parseProtobuf(canonical))
 	case KeyValue:
-		err = p.parseKeyValue(canonical, depth+1)
+		err = p.invalid(p.parseKeyValue(canonical, depth+1))
+	case None, External:
+	default:
+		if len(s.Data) > 0 && (s.Type != String || string(s.Data) != "null") { // which the Python client sends
+			p.flaw = p.invalid(errors.New("one of this type has no definition"))
+		}
 	}
-	if err != nil && !errors.Is(err, ErrInvalid) {
-		err = refuse(ErrInvalid, "this is no %v schema: %v", s.Type, err)
+	if s.Type != Protobuf && s.Type != KeyValue {
+		p.incomparable = cmp.Or(p.damage, p.incomparable)
 	}
+	p.flaw = cmp.Or(p.damage, p.incomparable, p.flaw)
 	canonical.Sum(p.digest[:0])
 	return p, err
+}
+
+// invalid words a fault, if there is one, as a refusal.
+func (p *parsed) invalid(fault error) error {
+	if fault == nil || errors.Is(fault, ErrInvalid) {
+		return fault
+	}
+	return refuse(ErrInvalid, "this is no %v schema: %v", p.Type, fault)
+}
+
+func (p *parsed) parseAvro(canonical io.Writer) error {
+	var tree map[string]any
+	if p.Type == JSON && json.Unmarshal(p.Data, &tree) == nil && tree["type"] == "object" {
+		p.incomparable = p.invalid(errors.New("it must be described in Avro's language, not in JSON Schema"))
+		return json.NewEncoder(canonical).Encode(tree)
+	}
+	s, err := avroschema.Parse(p.Data)
+	if err != nil {
+		return err
+	}
+	p.avro, p.needsV2, p.flaw = s.Type, s.NeedsV2, p.invalid(s.Flaw)
+	if p.Type != Protobuf {
+		p.incomparable = p.flaw
+	}
+	if p.Type == Avro && s.Kind == avroschema.Union {
+		p.flaw = p.invalid(errors.New("it cannot be a union"))
+	}
+	return s.WriteCanonical(canonical)
+}
+
+func (p *parsed) parseProtobuf(canonical io.Writer) error {
+	s, err := protoschema.Parse(p.Data)
+	if err != nil {
+		return err
+	}
+	p.root, p.needsV2, p.incomparable = string(s.Root), s.NeedsV2, p.invalid(s.Flaw)
+	return s.WriteCanonical(canonical)
+}
+
+// sameVersion reports whether two schemas with different digests are one version all the same.
+func (p *parsed) sameVersion(other *parsed) bool {
+	if p.avro != nil && other.avro != nil {
+		return p.Type == other.Type && avroschema.Equal(p.avro, other.avro)
+	}
+	return p.Type == other.Type && bytes.Equal(p.Data, other.Data) && maps.Equal(p.Properties, other.Properties)
 }
 
 // The data of a KeyValue is that of its two halves, and its properties name their types:
@@ -179,6 +244,8 @@ func (p *parsed) parseKeyValue(canonical io.Writer, depth int) error {
 	if err != nil {
 		return err
 	}
+	p.damage, p.incomparable = cmp.Or(p.key.damage, p.value.damage), cmp.Or(p.key.incomparable, p.value.incomparable)
+	p.flaw, p.needsV2 = cmp.Or(p.key.flaw, p.value.flaw), p.key.needsV2 || p.value.needsV2
 	fmt.Fprintf(canonical, "%x%x%s", p.key.digest, p.value.digest, p.encoding())
 	return nil
 }
@@ -186,15 +253,25 @@ func (p *parsed) parseKeyValue(canonical io.Writer, depth int) error {
 func (p *parsed) encoding() string { return cmp.Or(p.Properties["kv.encoding.type"], "INLINE") }
 
 func (p *parsed) half(which string, data []byte, depth int) (*parsed, error) {
-	t, err := parseType(cmp.Or(p.Properties[which+".schema.type"], "BYTES"))
+	s, err := p.Schema.half(which, data)
 	if err != nil {
 		return nil, err
 	}
-	s := Schema{Type: t, Data: data}
-	if t == KeyValue && json.Unmarshal([]byte(p.Properties[which+".schema.properties"]), &s.Properties) != nil {
-		return nil, fmt.Errorf("the properties of its %s cannot be read", which)
+	half, err := parseWithin(s, depth)
+	if err == nil && s.Type == KeyValue && p.Properties[which+".schema.properties"] == "" {
+		half.needsV2 = true
 	}
-	return parseWithin(s, depth)
+	return half, err
+}
+
+// half returns the key or the value of a KeyValue.
+func (s Schema) half(which string, data []byte) (Schema, error) {
+	t, err := parseType(cmp.Or(s.Properties[which+".schema.type"], "BYTES"))
+	half := Schema{Type: t, Data: data}
+	if t == KeyValue && json.Unmarshal([]byte(cmp.Or(s.Properties[which+".schema.properties"], "{}")), &half.Properties) != nil {
+		return half, fmt.Errorf("the properties of its %s cannot be read", which)
+	}
+	return half, err
 }
 
 // Text returns a schema's data as the admin API shows it.
@@ -203,10 +280,11 @@ func (s Schema) Text() string {
 	if s.Type != KeyValue || err != nil {
 		return string(s.Data)
 	}
-	for i, half := range halves {
-		if !json.Valid(half) {
-			halves[i] = []byte(`""`)
-		}
+	for i, which := range []string{"key", "value"} {
+		half, _ := s.half(which, halves[i]) // one that cannot be read has no text
+		text := json.RawMessage(`""`)
+		_ = json.NewDecoder(bytes.NewReader(avroschema.WithoutComments([]byte(half.Text())))).Decode(&text) // nor has a primitive
+		halves[i] = text
 	}
 	return fmt.Sprintf(`{"key":%s,"value":%s}`, halves[0], halves[1])
 }
@@ -219,7 +297,7 @@ func FromText(typeName, text string, properties map[string]string) (Schema, erro
 		return s, err
 	}
 	var pair struct{ Key, Value json.RawMessage }
-	if json.Unmarshal(s.Data, &pair) != nil || pair.Key == nil || pair.Value == nil {
+	if json.Unmarshal(avroschema.WithoutComments(s.Data), &pair) != nil || pair.Key == nil || pair.Value == nil {
 		return s, refuse(ErrInvalid, `a KEY_VALUE schema looks like {"key": "", "value": {"type": "record", ...}}`)
 	}
 	s.Data = nil
@@ -230,53 +308,4 @@ func FromText(typeName, text string, properties map[string]string) (Schema, erro
 		s.Data = append(binary.BigEndian.AppendUint32(s.Data, uint32(len(half))), half...)
 	}
 	return s, nil
-}
-
-// maxProtobufDepth bounds the nesting of descriptors.
-const maxProtobufDepth = 200
-
-func (p *parsed) parseProtobuf(canonical io.Writer) error {
-	var data struct {
-		Files []byte `json:"fileDescriptorSet"`
-		Root  string `json:"rootMessageTypeName"`
-		File  string `json:"rootFileDescriptorName"`
-	}
-	if err := json.Unmarshal(p.Data, &data); err != nil {
-		return err
-	}
-	var set descriptorpb.FileDescriptorSet
-	if err := (proto.UnmarshalOptions{RecursionLimit: maxProtobufDepth}).Unmarshal(data.Files, &set); err != nil {
-		return err
-	}
-	if !slices.ContainsFunc(set.File, func(file *descriptorpb.FileDescriptorProto) bool {
-		return file.GetName() == data.File && declares(file, data.Root)
-	}) {
-		return fmt.Errorf("its descriptors have no message %.200q in a file %.200q", data.Root, data.File)
-	}
-	// Clients list the files in any order, and some list one more than once.
-	slices.SortStableFunc(set.File, func(a, b *descriptorpb.FileDescriptorProto) int { return cmp.Compare(a.GetName(), b.GetName()) })
-	set.File = slices.CompactFunc(set.File, func(a, b *descriptorpb.FileDescriptorProto) bool { return a.GetName() == b.GetName() })
-	files, err := proto.MarshalOptions{Deterministic: true}.Marshal(&set)
-	p.root = data.Root
-	fmt.Fprintf(canonical, "%q%s", p.root, files)
-	return err
-}
-
-func declares(file *descriptorpb.FileDescriptorProto, fullName string) bool {
-	if file.GetPackage() != "" {
-		var ok bool
-		fullName, ok = strings.CutPrefix(fullName, file.GetPackage()+".")
-		if !ok {
-			return false
-		}
-	}
-	messages := file.GetMessageType()
-	for name := range strings.SplitSeq(fullName, ".") {
-		i := slices.IndexFunc(messages, func(m *descriptorpb.DescriptorProto) bool { return m.GetName() == name })
-		if i < 0 {
-			return false
-		}
-		messages = messages[i].GetNestedType()
-	}
-	return true
 }

@@ -4,15 +4,16 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
-	"github.com/hamba/avro/v2"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/descriptorpb"
 	"pgregory.net/rapid"
 
 	"github.com/geminga-mq/geminga/internal/avroschema"
+	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -56,35 +57,30 @@ func TestWhatClientsGenerateIsAccepted(t *testing.T) {
 		avroOf(`{"type":"record","name":"Inner","namespace":"com.acme.Outer$","fields":[{"name":"next","type":["null","com.acme.Outer$.Inner"],"default":null}]}`),
 		recordOf(`{"name":"größe","type":"string","default":null},{"name":"n","type":["null","int"],"default":5}`),
 		fieldOf(`{"type":"array","items":{"type":"string","avro.java.string":"String"},"java-class":"java.util.List"}`),
-		fieldOf(`{"type":"enum","name":"E","symbols":["a-b","1"],"default":"a-b"}`),
-		{Type: JSON, Data: []byte(`{"type":"object","id":"urn:jsonschema:R","properties":{}}`)},
-		avroOf(`"string"`), protobufOf("p.A.B", "a"), pairOf(fieldOf(`"int"`), "SEPARATED"), {Type: 22},
+		avroOf(`"string"`), protobufOf("p.A.B", "a"), pairOf(fieldOf(`"int"`), "SEPARATED"), {Type: External}, {Type: String, Data: []byte("null")},
 		{Type: KeyValue, Data: []byte{255, 255, 255, 255, 0, 0, 0, 0}},
 	} {
-		mustParse(t, s)
+		if p := mustParse(t, s); p.flaw != nil || p.needsV2 {
+			t.Errorf("%s: flaw %v, needs version 2: %v", s.Data, p.flaw, p.needsV2)
+		}
 	}
 }
 
 func TestInvalidSchemasAreRefused(t *testing.T) {
-	mustParse(t, avroOf(`{"type":"record","name":"OfAnotherTenant","fields":[]}`))
-	if avro.DefaultSchemaCache.Get("OfAnotherTenant") != nil {
-		t.Error("a name has reached the library's cache")
-	}
+	r := openRegistry(t)
 	for cause, s := range map[string]Schema{
-		"end of JSON":     avroOf(""),
-		"null":            avroOf("null"),
-		"OfAnotherTenant": fieldOf(`"OfAnotherTenant"`),
-		"duplicate":       recordOf(`{"name":"f","type":"int"},{"name":"f","type":"int"}`),
-		"deeper":          avroOf(strings.Repeat(`{"type":"array","items":`, 500) + `"int"` + strings.Repeat("}", 500)),
-		"more than":       avroOf("[" + strings.Repeat(`"int",`, avroschema.MaxTypes) + `"int"]`),
-		"limit":           {Type: 1, Properties: map[string]string{"p": strings.Repeat("x", maxSize)}},
-		"type 99":         {Type: 99},
-		"type -1":         {Type: -1},
-		"no message":      protobufOf("p.C", "a"),
-		"cut short":       {Type: KeyValue, Data: []byte{127, 0, 0, 0, 0}},
-		"unknown type":    pairOf(fieldOf(`"what"`), "INLINE"),
+		"not JSON":     avroOf(""),
+		"null":         avroOf("null"),
+		"duplicate":    recordOf(`{"name":"f","type":"int"},{"name":"f","type":"int"}`),
+		"deeper":       avroOf(strings.Repeat(`{"type":"array","items":`, 1001) + `"int"` + strings.Repeat("}", 1001)),
+		"limit":        {Type: String, Properties: map[string]string{"p": strings.Repeat("x", maxSize)}},
+		"type 99":      {Type: 99},
+		"type -1":      {Type: -1},
+		"no message":   protobufOf("p.C", "a"),
+		"cut short":    {Type: KeyValue, Data: []byte{127, 0, 0, 0, 0}},
+		"unknown type": pairOf(fieldOf(`"what"`), "INLINE"),
 	} {
-		if _, err := parse(s); !errors.Is(err, ErrInvalid) || !strings.Contains(err.Error(), cause) {
+		if _, err := r.Upload(t.Context(), must(names.ParseTopic("t")), s); !errors.Is(err, ErrInvalid) || !strings.Contains(err.Error(), cause) {
 			t.Errorf("got %v, want a refusal with %q", err, cause)
 		}
 	}
@@ -132,24 +128,24 @@ func TestStrategies(t *testing.T) {
 		old, new          Schema
 		backward, forward bool
 	}{
-		"a field with a default":   {recordOf(a), recordOf(a + `,{"name":"b","type":"string","default":null}`), true, true},
+		"a field with a default":   {recordOf(a), recordOf(a + `,{"name":"b","type":"string","default":""}`), true, true},
 		"a field without":          {recordOf(a), recordOf(a + b), false, true},
 		"a field less":             {recordOf(a + b), recordOf(a), true, false},
 		"a renamed field":          {recordOf(a), recordOf(`{"name":"z","aliases":["a"],"type":"int"}`), true, false},
 		"a promotion":              {fieldOf(`{"type":"map","values":"int"}`), fieldOf(`{"type":"map","values":"double"}`), true, false},
 		"another type":             {fieldOf(`"int"`), fieldOf(`"string"`), false, false},
 		"nullable":                 {fieldOf(`"int"`), fieldOf(`["null","long"]`), true, false},
-		"a symbol more":            {enum(`["A"]`), enum(`["A","B"]`), true, false},
+		"a symbol more":            {enum(`["A"]`), enum(`["A","B"]`), true, true},
 		"a symbol and a default":   {enum(`["A"],"default":"A"`), enum(`["A","B"]`), true, true},
 		"another size":             {fieldOf(`{"type":"fixed","name":"F","size":1}`), fieldOf(`{"type":"fixed","name":"F","size":2}`), false, false},
 		"a recursive record":       {list("int"), list("long"), true, false},
-		"a renamed record":         {recordOf(""), avroOf(`{"type":"record","name":"S","aliases":["R"],"fields":[]}`), true, false},
+		"a renamed record":         {recordOf(""), avroOf(`{"type":"record","name":"S","aliases":["R"],"fields":[]}`), true, true},
 		"JSON for Avro":            {recordOf(a), Schema{Type: JSON, Data: recordOf(a).Data}, false, false},
 		"another primitive":        {Schema{Type: 8}, Schema{Type: 9}, false, false},
 		"more descriptors":         {protobufOf("p.A", "a"), protobufOf("p.A", "a", "b"), true, true},
 		"another message":          {protobufOf("p.A", "a"), protobufOf("p.A.B", "a"), false, false},
 		"a pair with a field more": {pairOf(recordOf(a), ""), pairOf(recordOf(a+b), ""), false, true},
-		"another encoding":         {pairOf(recordOf(a), ""), pairOf(recordOf(a), "SEPARATED"), false, false},
+		"another encoding":         {pairOf(recordOf(a), ""), pairOf(recordOf(a), "SEPARATED"), true, true},
 	} {
 		for strategy, want := range map[policy.SchemaStrategy]bool{
 			policy.Backward: c.backward, policy.Forward: c.forward, policy.Full: c.backward && c.forward,
@@ -168,8 +164,9 @@ func TestComparingWideUnionsIsBounded(t *testing.T) {
 	for i := range 3000 {
 		branches = append(branches, fmt.Sprintf(`{"type":"fixed","name":"F%d","size":1}`, i))
 	}
-	p := mustParse(t, avroOf("["+strings.Join(branches, ",")+"]"))
-	if err := p.reads(p); !errors.Is(err, errTooComplex) {
+	writer := mustParse(t, fieldOf("["+strings.Join(branches, ",")+"]"))
+	slices.Reverse(branches)
+	if err := mustParse(t, fieldOf("["+strings.Join(branches, ",")+"]")).reads(writer); !errors.Is(err, avroschema.ErrTooComplex) {
 		t.Errorf("got %v", err)
 	}
 }

@@ -354,17 +354,22 @@ func (h history) with(v version) history {
 func (h history) next(digest []byte, now int64, region string, numbered bool) version {
 	v, _ := h.find(digest)
 	v.versionState = versionState{Digest: digest, Revision: v.Revision + 1, Time: now, Region: region}
-	number := int64(0)
 	for _, old := range h {
 		v.Time = max(v.Time, old.Time+1)
-		for _, n := range old.Numbers {
+	}
+	if numbered {
+		v.Numbers = append(slices.Clone(v.Numbers[max(len(v.Numbers)+1-maxNumbers, 0):]), h.nextNumber())
+	}
+	return v
+}
+
+func (h history) nextNumber() (number int64) {
+	for _, v := range h {
+		for _, n := range v.Numbers {
 			number = max(number, n+1)
 		}
 	}
-	if numbered {
-		v.Numbers = append(slices.Clone(v.Numbers[max(len(v.Numbers)+1-maxNumbers, 0):]), number)
-	}
-	return v
+	return number
 }
 
 // deleted returns the history with every version deleted.

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"math/big"
-	"strings"
 	"time"
 
 	"github.com/hamba/avro/v2"
@@ -15,7 +14,7 @@ import (
 
 // A few bytes can claim a list of any length, or nest a type in itself for ever.
 const (
-	maxAvroDepth = 200
+	maxAvroDepth = 999 // SQLite reads no deeper JSON
 	maxAvroText  = 64 << 20
 	maxDecimal   = 1000 // bytes, and digits after the point
 )
@@ -24,16 +23,15 @@ const (
 // branch. The library's generic decoding does neither, and has no bounds.
 type avroWalk struct {
 	*avro.Reader
-	definition string
-	size       int // of the payload
-	text       []byte
+	size int // of the payload
+	text []byte
 }
 
 func avroReader(definition string) (reader, error) {
 	schema, err := avroschema.Parse([]byte(definition))
 	return func(payload []byte) (any, error) {
-		w := avroWalk{Reader: avro.NewReader(nil, 0).Reset(payload), definition: definition, size: len(payload)}
-		w.value(schema, 0)
+		w := avroWalk{Reader: avro.NewReader(nil, 0).Reset(payload), size: len(payload)}
+		w.value(schema.Type, 0)
 		if w.Error != nil {
 			return nil, fmt.Errorf("it does not fit its Avro schema: %w", w.Error)
 		}
@@ -53,51 +51,41 @@ func (w *avroWalk) fail(why string) {
 	}
 }
 
-// name returns a field's or a symbol's as its definition spells it.
-func (w *avroWalk) name(parsed string) string {
-	if !strings.Contains(parsed, "_x") || strings.Contains(w.definition, `"`+parsed+`"`) {
-		return JSON(parsed)
-	}
-	return JSON(avroschema.Unescape(parsed))
-}
-
-func (w *avroWalk) value(schema avro.Schema, depth int) {
+func (w *avroWalk) value(t *avroschema.Type, depth int) {
 	if depth > maxAvroDepth || len(w.text) > maxAvroText {
 		w.fail("it is too deep or too large")
 	}
 	if w.Error != nil {
 		return
 	}
-	switch s := schema.(type) {
-	case *avro.RefSchema:
-		w.value(s.Schema(), depth+1)
-	case *avro.UnionSchema:
-		if i, ok := w.choice(len(s.Types())); ok {
-			w.value(s.Types()[i], depth+1)
+	switch t.Kind {
+	case avroschema.Union:
+		if i, ok := w.choice(len(t.Branches)); ok {
+			w.value(t.Branches[i], depth+1)
 		}
-	case *avro.EnumSchema:
-		if i, ok := w.choice(len(s.Symbols())); ok {
-			w.put(w.name(s.Symbols()[i]))
+	case avroschema.Enum:
+		if i, ok := w.choice(len(t.Symbols)); ok {
+			w.put(JSON(t.Symbols[i]))
 		}
-	case *avro.RecordSchema:
+	case avroschema.Record:
 		w.put("{")
-		for i, field := range s.Fields() {
+		for i, field := range t.Fields {
 			if i > 0 {
 				w.put(",")
 			}
-			w.put(w.name(field.Name()) + ":")
-			w.value(field.Type(), depth+1)
+			w.put(JSON(field.Name) + ":")
+			w.value(field.Type, depth+1)
 		}
 		w.put("}")
-	case *avro.ArraySchema:
-		w.blocks("[", "]", func() { w.value(s.Items(), depth+1) })
-	case *avro.MapSchema:
+	case avroschema.Array:
+		w.blocks("[", "]", func() { w.value(t.Element, depth+1) })
+	case avroschema.Map:
 		w.blocks("{", "}", func() {
 			w.put(JSON(string(w.bytes(w.ReadLong()))) + ":")
-			w.value(s.Values(), depth+1)
+			w.value(t.Element, depth+1)
 		})
 	default:
-		w.put(JSON(w.scalar(schema)))
+		w.put(JSON(w.scalar(t)))
 	}
 }
 
@@ -135,60 +123,53 @@ func (w *avroWalk) bytes(size int64) []byte {
 	return data
 }
 
-func (w *avroWalk) scalar(schema avro.Schema) any {
-	var logical avro.LogicalSchema
-	if s, ok := schema.(avro.LogicalTypeSchema); ok {
-		logical = s.Logical()
-	}
-	switch schema.Type() {
-	case avro.Boolean:
+func (w *avroWalk) scalar(t *avroschema.Type) any {
+	switch t.Kind {
+	case avroschema.Boolean:
 		return w.ReadBool()
-	case avro.Int, avro.Long:
-		return avroNumber(w.ReadLong(), logical)
-	case avro.Float:
+	case avroschema.Int, avroschema.Long:
+		return avroNumber(w.ReadLong(), t)
+	case avroschema.Float:
 		return widen(w.ReadFloat())
-	case avro.Double:
+	case avroschema.Double:
 		return w.ReadDouble()
-	case avro.String:
+	case avroschema.String:
 		return string(w.bytes(w.ReadLong()))
-	case avro.Bytes:
-		return avroBytes(w.bytes(w.ReadLong()), logical)
-	case avro.Fixed:
-		return avroBytes(w.bytes(int64(schema.(*avro.FixedSchema).Size())), logical)
+	case avroschema.Bytes:
+		return avroBytes(w.bytes(w.ReadLong()), t)
+	case avroschema.Fixed:
+		return avroBytes(w.bytes(t.Size), t)
 	default:
 		return nil
 	}
 }
 
-func avroNumber(n int64, logical avro.LogicalSchema) any {
-	if logical == nil {
-		return n
-	}
-	switch logical.Type() {
-	case avro.Date:
+func avroNumber(n int64, t *avroschema.Type) any {
+	switch string(t.Kind) + " " + t.LogicalType() {
+	case "int date":
 		return day(n)
-	case avro.TimeMillis:
+	case "int time-millis":
 		return time.UnixMilli(n).UTC().Format(timeLayout)
-	case avro.TimeMicros:
+	case "long time-micros":
 		return time.UnixMicro(n).UTC().Format(microsLayout)
-	case avro.TimestampMillis, avro.LocalTimestampMillis:
+	case "long timestamp-millis", "long local-timestamp-millis":
 		return instant(time.UnixMilli(n), timeLayout)
-	case avro.TimestampMicros, avro.LocalTimestampMicros:
+	case "long timestamp-micros", "long local-timestamp-micros":
 		return instant(time.UnixMicro(n), microsLayout)
 	default:
 		return n
 	}
 }
 
-func avroBytes(data []byte, logical avro.LogicalSchema) any {
-	decimal, ok := logical.(*avro.DecimalLogicalSchema)
-	if !ok || len(data) > maxDecimal || decimal.Scale() > maxDecimal {
+func avroBytes(data []byte, t *avroschema.Type) any {
+	_, scale, ok := t.Decimal()
+	if !ok || len(data) > maxDecimal || scale > maxDecimal {
 		return data
 	}
 	unscaled := new(big.Int).SetBytes(data)
 	if len(data) > 0 && data[0] >= 0x80 { // two's complement
 		unscaled.Sub(unscaled, new(big.Int).Lsh(big.NewInt(1), uint(8*len(data))))
 	}
-	unit := new(big.Int).Exp(big.NewInt(10), big.NewInt(int64(decimal.Scale())), nil)
-	return json.RawMessage(new(big.Rat).SetFrac(unscaled, unit).FloatString(decimal.Scale()))
+	unit := new(big.Int).Exp(big.NewInt(10), big.NewInt(scale), nil)
+	return json.RawMessage(new(big.Rat).SetFrac(unscaled, unit).FloatString(int(scale)))
 }

@@ -10,7 +10,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -19,12 +18,11 @@ import (
 	"golang.org/x/text/encoding/ianaindex"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/reflect/protodesc"
 	"google.golang.org/protobuf/reflect/protoreflect"
-	"google.golang.org/protobuf/types/descriptorpb"
 	"google.golang.org/protobuf/types/dynamicpb"
 
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
+	"github.com/geminga-mq/geminga/internal/protoschema"
 )
 
 // Schema is one version, as the admin API shows it.
@@ -246,34 +244,16 @@ func stringReader(charset string) (reader, error) {
 
 // protobufReader gives protobuf's own JSON, with the fields' names as they are declared and none left out.
 func protobufReader(definition string) (reader, error) {
-	var data struct {
-		Files []byte `json:"fileDescriptorSet"`
-		Root  string `json:"rootMessageTypeName"`
-	}
-	if err := json.Unmarshal([]byte(definition), &data); err != nil {
-		return nil, err
-	}
-	var set descriptorpb.FileDescriptorSet
-	if err := proto.Unmarshal(data.Files, &set); err != nil {
-		return nil, err
-	}
-	// Some clients list a file more than once.
-	listed := map[string]bool{}
-	set.File = slices.DeleteFunc(set.File, func(file *descriptorpb.FileDescriptorProto) bool {
-		again := listed[file.GetName()]
-		listed[file.GetName()] = true
-		return again
-	})
-	files, err := protodesc.FileOptions{AllowUnresolvable: true}.NewFiles(&set)
+	s, err := protoschema.Parse([]byte(definition))
 	if err != nil {
 		return nil, err
 	}
-	found, _ := files.FindDescriptorByName(protoreflect.FullName(data.Root))
+	found, _ := s.Files.FindDescriptorByName(s.Root)
 	root, ok := found.(protoreflect.MessageDescriptor)
 	if !ok {
-		return nil, fmt.Errorf("it has no message %.200q", data.Root)
+		return nil, cmp.Or(s.Flaw, fmt.Errorf("it has no message %.200q", s.Root))
 	}
-	format := protojson.MarshalOptions{UseProtoNames: true, EmitUnpopulated: true, Resolver: dynamicpb.NewTypes(files)}
+	format := protojson.MarshalOptions{UseProtoNames: true, EmitUnpopulated: true, Resolver: dynamicpb.NewTypes(s.Files)}
 	return func(payload []byte) (any, error) {
 		message := dynamicpb.NewMessage(root)
 		if err := proto.Unmarshal(payload, message); err != nil {

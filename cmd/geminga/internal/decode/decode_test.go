@@ -22,7 +22,7 @@ func TestValues(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	native := Schema{Type: "PROTOBUF_NATIVE", Data: `{"rootMessageTypeName": "google.protobuf.SourceContext", "fileDescriptorSet": ` + JSON(files) + `}`}
+	native := Schema{Type: "PROTOBUF_NATIVE", Data: `{"rootFileDescriptorName": "` + file.GetName() + `", "rootMessageTypeName": "google.protobuf.SourceContext", "fileDescriptorSet": ` + JSON(files) + `}`}
 	pair := func(encoding string) Schema {
 		return Schema{"KEY_VALUE", `{"key": "", "value": ` + record(`{"name": "n", "type": "int"}`).Data + `}`,
 			map[string]string{"key.schema.type": "INT16", "value.schema.type": "AVRO", "kv.encoding.type": encoding}}
@@ -50,6 +50,8 @@ func TestValues(t *testing.T) {
 		{record(`{"name": "m", "type": {"type": "map", "values": {"type": "enum", "name": "E", "symbols": ["X", "Y"]}}}`), "02 026b 02 00", `{"m":{"k":"Y"}}`},
 		{record(`{"name": "d", "type": {"type": "bytes", "logicalType": "decimal", "precision": 5, "scale": 2}}, {"name": "t", "type": {"type": "int", "logicalType": "date"}}`),
 			"02 85 02", `{"d":-1.23,"t":"1970-01-02"}`},
+		{record(`/* later */ {"name": "a", "type": "E"}, {"name": "b", "type": {"type": "enum", "name": "E", "symbols": ["X", "Y"]}}`), "02 00", `{"a":"Y","b":"X"}`},
+		{record(`{"name": "of 0.1.0", "type": {"type": ["null", "int"]}}`), "02 02", `{"of 0.1.0":1}`},
 		{record(`{"name": "n", "type": "int"}`), "02 02", "error: it is longer"},
 		{record(`{"name": "n", "type": "int"}`), "", "error: it does not fit"},
 		{record(`{"name": "s", "type": "string"}`), "feffffffffffffff7f", "error: it does not fit"},
