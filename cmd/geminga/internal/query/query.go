@@ -2,6 +2,7 @@
 //
 // The database is SQLite's own temporary one: it stays in memory while it fits the cache, and then spills
 // to a file that is unlinked as soon as it is made. So nothing is left behind, however the program ends.
+// A table that the query goes through only once is not stored at all: see [stream].
 //
 // No other package imports SQLite, which is slow to compile.
 package query
@@ -34,7 +35,11 @@ type Query struct {
 	db      *sql.DB
 	conn    *sql.Conn
 	columns map[string][]string
+	stream  stream
 }
+
+// Reader adds a table's rows, and stops at an error from add.
+type Reader = func(ctx context.Context, add func(row ...any) error) error
 
 // Prepare checks a query. Columns defines the table of a name, each as in CREATE TABLE, or says why there is none.
 func Prepare(ctx context.Context, text string, columns func(table string) ([]string, error)) (*Query, error) {
@@ -43,10 +48,11 @@ func Prepare(ctx context.Context, text string, columns func(table string) ([]str
 		return nil, err
 	}
 	q := &Query{text: text, columns: map[string][]string{}}
-	q.db, err = sql.Open("sqlite", source)
-	if err != nil {
+	own := connector{new(sqlite.Driver)}
+	if err := own.sqlite.RegisterModule(streamModule, &q.stream); err != nil {
 		return nil, err
 	}
+	q.db = sql.OpenDB(own)
 	q.conn, err = q.db.Conn(ctx)
 	if err == nil {
 		_, err = q.conn.ExecContext(ctx, setUp)
@@ -123,7 +129,15 @@ func allowReads(action sqlite.AuthorizerActionCode, _, _, _, _ string) sqlite.Au
 	}
 }
 
-func (q *Query) Fill(ctx context.Context, table string, read func(ctx context.Context, add func(row ...any) error) error) error {
+// Fill gives a table its rows, either now or as Run needs them.
+func (q *Query) Fill(ctx context.Context, table string, read Reader) error {
+	if once, err := q.scansOnce(ctx); err != nil {
+		return q.explain(err)
+	} else if once {
+		q.stream = stream{columns: q.columns[table], read: func(add func(...any) error) error { return read(ctx, add) }}
+		_, err := q.conn.ExecContext(ctx, fmt.Sprintf("DROP TABLE %s; CREATE VIRTUAL TABLE %[1]s USING %s", quote(table), streamModule))
+		return q.explain(err)
+	}
 	tx, err := q.conn.BeginTx(ctx, nil)
 	if err != nil {
 		return err
@@ -146,7 +160,7 @@ func (q *Query) Fill(ctx context.Context, table string, read func(ctx context.Co
 
 // Run passes the names of the result's columns to begin, and then each row, whose slice is used again.
 func (q *Query) Run(ctx context.Context, begin, row func(cells []any) error) error {
-	return q.explain(q.readOnly(func() error {
+	err := q.readOnly(func() error {
 		rows, err := q.conn.QueryContext(ctx, q.text)
 		if err != nil {
 			return err
@@ -167,7 +181,8 @@ func (q *Query) Run(ctx context.Context, begin, row func(cells []any) error) err
 			}
 		}
 		return cmp.Or(err, rows.Err())
-	}))
+	})
+	return cmp.Or(q.stream.err, q.explain(err)) // SQLite keeps only the text of the former
 }
 
 func (q *Query) Close() {

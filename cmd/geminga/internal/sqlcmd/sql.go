@@ -109,9 +109,14 @@ func runQuery(ctx context.Context, s *nodeclient.Client, text string, littleEndi
 		}
 	}
 	progress.End()
-	if err := q.Run(ctx, results.begin, results.row); err != nil {
+	err = q.Run(ctx, results.begin, func(cells []any) error {
+		progress.End() // the table may still be being read
+		return results.row(cells)
+	})
+	if err != nil {
 		return err
 	}
+	progress.End()
 	return results.end()
 }
 

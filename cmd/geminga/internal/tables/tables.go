@@ -104,6 +104,20 @@ func textOrNull(text string) any {
 	return text
 }
 
+// asText writes a number as a TEXT column would store it, since a query that stores no rows must see the same.
+func asText(cell any) any {
+	switch cell := cell.(type) {
+	case nil, string, []byte:
+		return cell
+	case bool:
+		if cell {
+			return "1"
+		}
+		return "0"
+	}
+	return fmt.Sprint(cell)
+}
+
 // rawVersion is what a replicated topic calls the absence of a schema.
 const rawVersion = 1 << 51
 
@@ -140,10 +154,10 @@ func (s *scan) messages(ctx context.Context, add func(row ...any) error) error {
 		if m.problem != nil {
 			problem, undecoded = m.problem.Error(), undecoded+1
 		}
-		return add(m.id, timeOf(m.header.PublishTime), decoder.Key(key), m.origin, decode.JSON(maps.Collect(m.Properties())), value,
+		return add(m.id, timeOf(m.header.PublishTime), asText(decoder.Key(key)), m.origin, decode.JSON(maps.Collect(m.Properties())), value,
 			partition, string(m.header.Producer), timeOf(m.EventTime), version, problem)
 	})
-	if err == nil && undecoded > 0 {
+	if undecoded > 0 {
 		s.region.Progress.Notice("Messages of %s that could not be decoded: %d. The column error says why.", s.topic, undecoded)
 	}
 	return err
