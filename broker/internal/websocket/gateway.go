@@ -207,7 +207,7 @@ func (g *Gateway) serve(ctx context.Context, w http.ResponseWriter, r *http.Requ
 		return err
 	}
 	// The origin has been checked.
-	s.socket, err = ws.Accept(w, r, &ws.AcceptOptions{InsecureSkipVerify: true})
+	s.socket, err = ws.Accept(gatheringUpgrade{w}, r, &ws.AcceptOptions{InsecureSkipVerify: true})
 	if err != nil {
 		return nil // Accept has answered
 	}

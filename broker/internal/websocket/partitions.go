@@ -232,7 +232,7 @@ func (s *session) dial(ctx context.Context, locate func(context.Context) (string
 	if err != nil {
 		return nil, err
 	}
-	bc := &brokerConn{session: s, socket: conn, in: bufio.NewReader(conn), watcher: tasks.NewGroup()}
+	bc := &brokerConn{session: s, socket: gather(conn), in: bufio.NewReader(conn), watcher: tasks.NewGroup()}
 	established := context.AfterFunc(ctx, bc.abort)
 	// A node that is paused or cut off never closes the connection.
 	bc.watcher.Every(livenessPause, func(context.Context) {
