@@ -104,7 +104,7 @@ func (s *Service) Close() { s.tasks.Stop() }
 // Attach starts replication for a topic, by its full name.
 func (s *Service) Attach(topic string, log *storage.Log, hooks Hooks) *Topic {
 	t := &Topic{
-		service: s, name: topic, log: log, hooks: hooks, tasks: tasks.NewGroup(), originReady: make(chan struct{}),
+		service: s, name: topic, log: log, hooks: hooks, originReady: make(chan struct{}),
 		senders: map[string]*sender{}, inbound: map[string]*inboundCounters{},
 	}
 	parts := logParts{&log.Origins, &log.Sequences, &log.Replication, &log.Trimmer}

@@ -44,7 +44,7 @@ type Host interface {
 // Locks are taken in this order: the host's subscription lock, mu, a replicatedSubscription's own, mailboxMu.
 type Subscriptions struct {
 	topic *Topic
-	tasks *tasks.Group
+	tasks tasks.Group
 	// paused is nil unless some peer has yet to learn of a subscription.
 	paused atomic.Pointer[pausedPeers]
 	// acked has the highest number of each origin that a state has named. Only the goroutine raises it.
@@ -130,7 +130,7 @@ func (sub *replicatedSubscription) live() bool {
 
 // newSubscriptions takes up what a log has saved.
 func newSubscriptions(t *Topic) *Subscriptions {
-	subs := &Subscriptions{topic: t, tasks: tasks.NewGroup(), byName: map[string]*replicatedSubscription{}, nodes: map[string]string{}}
+	subs := &Subscriptions{topic: t, byName: map[string]*replicatedSubscription{}, nodes: map[string]string{}}
 	subs.wake = make(chan struct{}, 1)
 	subs.acked.Store(new(storage.Marks))
 	for _, cursor := range t.log.Cursors() {

@@ -24,7 +24,7 @@ type Topic struct {
 
 	hooks         Hooks
 	subscriptions *Subscriptions
-	tasks         *tasks.Group
+	tasks         tasks.Group
 	// originReady is closed once the log may number entries.
 	originReady chan struct{}
 

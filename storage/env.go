@@ -20,7 +20,7 @@ import (
 type logEnv struct {
 	service         *Service
 	records         *logRecords
-	tasks           *tasks.Group
+	tasks           tasks.Group
 	nonPersistent   bool
 	scanHandle      scanlist.Handle[*Log]
 	placementPolicy atomic.Pointer[Placement]

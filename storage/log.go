@@ -8,7 +8,6 @@ import (
 	"sort"
 
 	"github.com/geminga-mq/geminga/cluster"
-	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
 )
 
@@ -78,7 +77,7 @@ type entryReader interface {
 }
 
 func (s *Service) newLog(name string, owner cluster.Guard) *Log {
-	l := &Log{logEnv: logEnv{service: s, records: s.recordsOf(name, owner), tasks: tasks.NewGroup(), summary: newSummary()}}
+	l := &Log{logEnv: logEnv{service: s, records: s.recordsOf(name, owner), summary: newSummary()}}
 	l.reader, l.records.onFailure = l, l.fail
 	l.chain.compacted.Store(noSurvivors)
 

@@ -26,7 +26,7 @@ func New(to io.Writer, level slog.Level, json bool) (logger *slog.Logger, flush 
 		return slog.New(handler), func() {}
 	}
 	d := &throttle{messages: map[string]*repeats{}}
-	return slog.New(throttledHandler{handler, d}), d.flush
+	return slog.New(&deferredAttrs{Handler: throttledHandler{handler, d}}), d.flush
 }
 
 // formatDurations writes "1.5s" where JSON would have a bare count of nanoseconds.
@@ -82,6 +82,27 @@ const (
 	// maxMessages bounds the memory, should a library put what varies into its message.
 	maxMessages = 1000
 )
+
+// deferredAttrs formats a logger's attributes only for a line that is written. Each topic and subscription has a logger,
+// and few ever use it.
+type deferredAttrs struct {
+	slog.Handler
+	attrs []slog.Attr
+}
+
+func (d *deferredAttrs) WithAttrs(attrs []slog.Attr) slog.Handler { return &deferredAttrs{d, attrs} }
+func (d *deferredAttrs) WithGroup(name string) slog.Handler       { return d.formatted().WithGroup(name) }
+
+func (d *deferredAttrs) Handle(ctx context.Context, record slog.Record) error {
+	return d.formatted().Handle(ctx, record)
+}
+
+func (d *deferredAttrs) formatted() slog.Handler {
+	if parent, ok := d.Handler.(*deferredAttrs); ok {
+		return parent.formatted().WithAttrs(d.attrs)
+	}
+	return d.Handler.WithAttrs(d.attrs)
+}
 
 type throttledHandler struct {
 	slog.Handler

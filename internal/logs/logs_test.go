@@ -125,3 +125,16 @@ func TestLibrariesWriteStructuredLines(t *testing.T) {
 		t.Errorf("got %q\nwant %q", got, want)
 	}
 }
+
+func TestALineHasTheAttributesOfEachLoggerAboveIt(t *testing.T) {
+	var out output
+	logger, _ := New(&out, slog.LevelInfo, true)
+	ofTopic := logger.With("topic", "orders")
+	ofTopic.With("retry", "1s").Info("first")
+	ofTopic.Debug("unwanted")
+	ofTopic.Info("second")
+	want := []line{{Level: "INFO", Msg: "first", Topic: "orders", Retry: "1s"}, {Level: "INFO", Msg: "second", Topic: "orders"}}
+	if got := out.take(t); !slices.Equal(got, want) {
+		t.Errorf("got %+v", got)
+	}
+}

@@ -12,33 +12,69 @@ import (
 
 // Group owns goroutines. Unlike a sync.WaitGroup, it may be asked for a new
 // one while it is being stopped, which is what callbacks from other goroutines do.
+//
+// The zero Group is ready, and has a context only while it has tasks. That suits an owner of which a node has very many,
+// nearly all idle. Its tasks must leave nothing behind that waits for their context to end.
 type Group struct {
-	ctx    context.Context
-	cancel context.CancelFunc
-
 	mu      sync.Mutex
+	ctx     context.Context
+	cancel  context.CancelFunc
+	users   int32 // the tasks that run, unless kept
+	kept    bool  // ctx has been handed out or ended, and so must stay
 	running sync.WaitGroup
 	stops   []func()
 }
 
-// NewGroup returns a group that runs until Stop.
+// NewGroup returns a group with one context, which lasts until Stop.
 func NewGroup() *Group {
-	ctx, cancel := context.WithCancel(context.Background())
-	return &Group{ctx: ctx, cancel: cancel}
+	g := new(Group)
+	g.Context()
+	return g
 }
 
 // Context ends when the group is stopped.
-func (g *Group) Context() context.Context { return g.ctx }
+func (g *Group) Context() context.Context {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.kept = true
+	return g.context()
+}
+
+// context makes the context if there is none. mu is held.
+func (g *Group) context() context.Context {
+	if g.ctx == nil {
+		g.ctx, g.cancel = context.WithCancel(context.Background())
+	}
+	return g.ctx
+}
 
 // Go runs task in a goroutine, unless the group has been stopped.
 func (g *Group) Go(task func(context.Context)) (started bool) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.ctx.Err() != nil {
+	ctx := g.context()
+	if ctx.Err() != nil {
 		return false
 	}
-	g.running.Go(func() { task(g.ctx) })
+	if g.kept {
+		g.running.Go(func() { task(ctx) })
+		return true
+	}
+	g.users++
+	g.running.Go(func() {
+		defer g.release()
+		task(ctx)
+	})
 	return true
+}
+
+func (g *Group) release() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.users--
+	if g.users == 0 && !g.kept {
+		g.ctx, g.cancel = nil, nil
+	}
 }
 
 // Every runs task again and again, with a pause before each run.
@@ -70,7 +106,7 @@ func (g *Group) OnSignal(c <-chan struct{}, task func(context.Context)) {
 
 // Accept takes over a listener, and gives each connection to a task of its own, which is to close it.
 func (g *Group) Accept(listener net.Listener, serve func(context.Context, net.Conn)) {
-	context.AfterFunc(g.ctx, func() { _ = listener.Close() })
+	context.AfterFunc(g.Context(), func() { _ = listener.Close() })
 	g.Go(func(context.Context) {
 		for {
 			conn, err := listener.Accept()
@@ -100,6 +136,7 @@ func (g *Group) Stop() {
 	for _, stop := range stops {
 		stop()
 	}
+	g.Context()
 	g.mu.Lock()
 	g.cancel()
 	g.mu.Unlock()

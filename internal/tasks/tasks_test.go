@@ -42,3 +42,24 @@ func TestACallbackThatComesAfterItsCallerHasGoneDoesNotBlock(t *testing.T) {
 	}
 	late(1, nil)
 }
+
+func TestTheZeroGroupKeepsNoContextWhileIdleAndStillStopsItsTasks(t *testing.T) {
+	var g Group
+	g.Go(func(context.Context) {})
+	g.running.Wait()
+	if g.ctx != nil {
+		t.Error("an idle group has a context")
+	}
+	inner := make(chan struct{})
+	g.Go(func(context.Context) {
+		g.Go(func(ctx context.Context) {
+			close(inner)
+			<-ctx.Done()
+		})
+	})
+	<-inner
+	g.Stop()
+	if g.Go(func(context.Context) {}) || g.Context().Err() == nil {
+		t.Error("a group goes on after Stop")
+	}
+}

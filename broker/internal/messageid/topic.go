@@ -54,7 +54,7 @@ type Topic struct {
 
 // Open returns the ids of a topic. It does no I/O.
 func (r *Regions) Open(name string, log *storage.Log) *Topic {
-	t := &Topic{log: log, codec: newCodec(log, r.region), name: name, regions: r, highestOrders: map[string]*atomic.Int64{}}
+	t := &Topic{log: log, codec: newCodec(log, r.region), name: name, regions: r}
 	t.portableFrom.Store(math.MaxInt64)
 	if text := log.Properties.Get(property); text != "" && json.Unmarshal([]byte(text), &t.record) != nil {
 		t.record, t.unsaved = topicRecord{Portable: true, PeerLeftEpoch: t.clockEpoch()}, true
@@ -65,10 +65,18 @@ func (r *Regions) Open(name string, log *storage.Log) *Topic {
 	// What was sent before the topic was loaded is not known, but it was behind the clock.
 	for key, epoch := range t.record.Epochs {
 		_, end := log.Bounds()
-		t.highestOrders[key] = new(atomic.Int64)
-		t.highestOrders[key].Store(orderOf(max(epoch, r.clock.now(), log.PositionOf(end).LedgerNumber()), end))
+		t.trackOrder(key).Store(orderOf(max(epoch, r.clock.now(), log.PositionOf(end).LedgerNumber()), end))
 	}
 	return t
+}
+
+// trackOrder adds a key to highestOrders. Most topics never need that map.
+func (t *Topic) trackOrder(key string) *atomic.Int64 {
+	if t.highestOrders == nil {
+		t.highestOrders = map[string]*atomic.Int64{}
+	}
+	t.highestOrders[key] = new(atomic.Int64)
+	return t.highestOrders[key]
 }
 
 // Portable reports whether clients that attach now are given portable ids.
@@ -142,7 +150,7 @@ func (t *Topic) raiseEpoch(subscription string, least int64) (epoch int64, highe
 	key := t.epochKey(subscription)
 	epoch, known := t.record.Epochs[key]
 	if !known {
-		t.highestOrders[key] = new(atomic.Int64)
+		t.trackOrder(key)
 	}
 	if !known || least > epoch {
 		if t.record.Epochs == nil {
