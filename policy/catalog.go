@@ -115,13 +115,19 @@ type Change struct {
 	// every namespace.
 	Everything bool
 	Tenants    map[string]bool
-	// Namespaces includes those in which a topic's partitions, grants or deletes have changed.
 	Namespaces map[names.Namespace]bool
+	// Topics has, by namespace, those whose partitions, grants or deletes have changed. A partition counts as its topic.
+	Topics map[names.Namespace]map[names.Topic]bool
 }
 
-// Affects reports whether what the catalog says of a namespace and its topics may have changed.
-func (c Change) Affects(namespace names.Namespace) bool {
+// AffectsAllOf reports whether what the catalog says of a namespace, and so of each of its topics, may have changed.
+func (c Change) AffectsAllOf(namespace names.Namespace) bool {
 	return c.Everything || c.Tenants[namespace.Tenant] || c.Namespaces[namespace]
+}
+
+// Affects reports whether what the catalog says of a namespace or of any of its topics may have changed.
+func (c Change) Affects(namespace names.Namespace) bool {
+	return c.AffectsAllOf(namespace) || c.Topics[namespace] != nil
 }
 
 func (c *Change) add(key string) {
@@ -133,7 +139,9 @@ func (c *Change) add(key string) {
 		namespace, _ := names.ParseNamespace(name) // one that cannot be parsed has no topics
 		c.Namespaces = record.WithEntry(c.Namespaces, namespace, true)
 	case topicPrefix, deletionPrefix:
-		c.add(parentKey(key))
+		topic, _ := names.TopicOfLog(name)
+		topic, _ = topic.Partition()
+		c.Topics = record.WithEntry(c.Topics, topic.Namespace, record.WithEntry(c.Topics[topic.Namespace], topic, true))
 	default:
 		c.Everything = true
 	}

@@ -214,6 +214,9 @@ func TestWatchSaysWhatChanged(t *testing.T) {
 		if got := [3]bool{change.Affects(shop), change.Affects(sibling), change.Affects(foreign)}; got != step.want {
 			t.Errorf("step %d affects %v, want %v: %+v", i, got, step.want, change)
 		}
+		if ofTopic := i == 1 || i == 2; ofTopic && (change.AffectsAllOf(shop) || !change.Topics[shop][orders]) {
+			t.Errorf("step %d concerns one topic, and not %+v", i, change)
+		}
 	}
 }
 

@@ -264,6 +264,20 @@ func (ds *Deletes) UnresolvedRemote() (topics []names.Topic) {
 	return topics
 }
 
+// MayLeaveUnresolved reports whether a change may have added to [Deletes.UnresolvedRemote], which reads every topic's
+// record.
+func (ds *Deletes) MayLeaveUnresolved(change Change) bool {
+	for _, topics := range change.Topics {
+		for topic := range topics {
+			r, _ := ds.store.Get(topicPrefix + topic.LogName())
+			if _, is := ds.unresolvedRemote(r); is {
+				return true
+			}
+		}
+	}
+	return change.Everything || len(change.Tenants)+len(change.Namespaces) > 0
+}
+
 // ResolveRemote acts on a topic's delete that did not affect this region, if there is one. Unless this region
 // has a topic of the same name, the grants and global policies from before the delete stop applying here. The function
 // hasLog reports whether the region has a non-partitioned topic of that name.

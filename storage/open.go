@@ -136,22 +136,31 @@ func (l *Log) loadSegment(ctx context.Context, record []byte) error {
 // cursors, so that the next owner has nothing to recover. If it cannot, or ctx
 // ends first, the log is closed all the same and nothing confirmed is lost.
 func (l *Log) Close(ctx context.Context) error {
+	return l.CloseOrDelete(ctx, func(context.Context) bool { return false })
+}
+
+// Delete closes the log and removes it, with its ledgers and cursors.
+func (l *Log) Delete(ctx context.Context) error {
+	return l.CloseOrDelete(ctx, func(context.Context) bool { return true })
+}
+
+// CloseOrDelete asks which, once the last append has its outcome and while the log can still be read.
+func (l *Log) CloseOrDelete(ctx context.Context, shouldDelete func(context.Context) bool) error {
 	return l.shutDown(ctx, func(ctx context.Context) error {
+		if shouldDelete(ctx) {
+			for _, c := range l.Cursors() {
+				c.markDeleted()
+			}
+			return l.records.delete(ctx)
+		}
+		if err := l.writer.finish(ctx); err != nil {
+			return err
+		}
 		err := l.snapshots.save(ctx)
 		for _, c := range l.Cursors() {
 			err = cmp.Or(err, c.checkpointAndClose(ctx))
 		}
 		return err
-	})
-}
-
-// Delete closes the log and removes it, with its ledgers and cursors.
-func (l *Log) Delete(ctx context.Context) error {
-	return l.shutDown(ctx, func(ctx context.Context) error {
-		for _, c := range l.Cursors() {
-			c.markDeleted()
-		}
-		return l.records.delete(ctx)
 	})
 }
 
@@ -164,8 +173,9 @@ func (l *Log) shutDown(ctx context.Context, last func(context.Context) error) er
 		err = l.runTask(ctx, func(ctx context.Context) error {
 			l.housekeeping.Lock()
 			defer l.housekeeping.Unlock()
-			if err := l.writer.finish(ctx); err != nil {
-				return err
+			_ = l.writer.awaitPending(ctx, func() bool { return true }) // their callers are told if they fail
+			if ctx.Err() != nil {
+				return ctx.Err()
 			}
 			return last(ctx)
 		})

@@ -147,44 +147,50 @@ func (r *logRecords) guarded(ctx context.Context, change cluster.Change) (int64,
 	return revision, r.err
 }
 
-// delete marks the log as being deleted, and then removes it. No commit can come in between or follow, since that
-// would leave a part behind or bring the head back.
+// delete removes the log. No commit can come in between or follow, since that would leave a part behind or bring the
+// head back.
 func (r *logRecords) delete(ctx context.Context) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	err := r.write(ctx, cluster.Change{}, markDeleting)
-	if err == nil {
-		err = r.deleteParts(ctx)
-	}
+	err := r.deleteParts(ctx)
 	r.err = cmp.Or(r.err, errClosed)
 	return err
 }
 
-func markDeleting(h *headRecord) { h.Deleting = true }
-
-// deleteParts removes what is left of a log that is marked as being deleted. Each
-// part goes in one change with its ledgers, so a crash leaves no orphan. mu is held, or the log is being opened.
+// deleteParts removes a log's parts and its head, in one change if they are few. Otherwise the first change marks the log
+// as being deleted, for its next owner to finish. Each part goes in one change with its ledgers, so a crash leaves no
+// orphan. mu is held, or the log is being opened.
 func (r *logRecords) deleteParts(ctx context.Context) error {
 	parts, err := r.store.List(ctx, r.partKey(""))
 	if err != nil {
 		return err
 	}
-	for some := range slices.Chunk(parts, partsPerChange) {
-		var change cluster.Change
-		for _, record := range some {
-			ids, err := referredBy(record)
-			if err != nil {
-				return err
-			}
-			change.Deletes = append(append(change.Deletes, record.Key), ledgerKeys(ids)...)
+	for ; len(parts) > partsPerChange; parts = parts[partsPerChange:] {
+		keys, err := keysWithLedgers(parts[:partsPerChange])
+		if err == nil {
+			err = r.write(ctx, cluster.Change{Deletes: keys}, func(h *headRecord) { h.Deleting = true })
 		}
-		if err := r.write(ctx, change, markDeleting); err != nil {
+		if err != nil {
 			return err
 		}
 	}
-	_, err = r.guarded(ctx, cluster.Change{Deletes: []string{r.key(), lossesPrefix + r.name}})
-	r.revision = 0
+	keys, err := keysWithLedgers(parts)
+	if err == nil {
+		_, err = r.guarded(ctx, cluster.Change{Deletes: append([]string{r.key(), lossesPrefix + r.name}, keys...)})
+		r.revision = 0
+	}
 	return err
+}
+
+func keysWithLedgers(parts []cluster.Record) (keys []string, _ error) {
+	for _, part := range parts {
+		ids, err := referredBy(part)
+		if err != nil {
+			return nil, err
+		}
+		keys = append(append(keys, part.Key), ledgerKeys(ids)...)
+	}
+	return keys, nil
 }
 
 // without returns the items of a list that another lacks.

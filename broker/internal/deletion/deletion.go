@@ -53,7 +53,11 @@ type Recorder struct {
 func Start(o Options) *Recorder {
 	r := &Recorder{Options: o, tasks: tasks.NewGroup()}
 	changed := make(chan struct{}, 1)
-	r.tasks.OnStop(r.Catalog.Watch(func(policy.Change) { tasks.Signal(changed) }))
+	r.tasks.OnStop(r.Catalog.Watch(func(change policy.Change) {
+		if r.Catalog.Deletes.MayLeaveUnresolved(change) {
+			tasks.Signal(changed)
+		}
+	}))
 	tasks.Signal(changed)
 	r.tasks.OnSignal(changed, func(ctx context.Context) {
 		for _, name := range r.Catalog.Deletes.UnresolvedRemote() {

@@ -124,7 +124,7 @@ func (f *fetcher) fetch(ctx context.Context, origin storage.Origin, first, last 
 }
 
 // Hooks returns those with which a topic's replication asks other regions what they hold.
-func (s *Service) Hooks(name names.Topic, log *storage.Log) replicator.Hooks {
+func (s *Service) Hooks(name *names.Topic, log *storage.Log) replicator.Hooks {
 	q := &questions{&s.Options, name, log}
 	return replicator.Hooks{Fetch: q.entries, Others: q}
 }
@@ -132,7 +132,7 @@ func (s *Service) Hooks(name names.Topic, log *storage.Log) replicator.Hooks {
 // questions asks other regions about one topic.
 type questions struct {
 	*Options
-	topic names.Topic
+	topic *names.Topic
 	log   *storage.Log
 }
 

@@ -188,7 +188,7 @@ func (s *Service) restore(ctx context.Context, l adminapi.LostLedger, t *topic.T
 	if t == nil {
 		return nil, nil
 	}
-	f := &fetcher{asks: questions{&s.Options, t.Name(), t.Log()}, topic: t, unreachable: map[string]error{}}
+	f := &fetcher{asks: questions{&s.Options, new(t.Name()), t.Log()}, topic: t, unreachable: map[string]error{}}
 	restored, err := t.Log().Losses.Restore(ctx, l.Ledger, f.fetch)
 	if restored > 0 {
 		s.Logger.Info("stored lost entries again", "topic", t.Name().String(), "ledger", l.Ledger, "entries", restored)

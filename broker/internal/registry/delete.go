@@ -133,6 +133,20 @@ func (r *Registry) deletedSinceLoad(handle *topicHandle) bool {
 	return handle.deleteConflict == nil && !handle.is(deleting) && r.Catalog.Deletes.Generations(handle.name).IsDeleted(handle.generation)
 }
 
+// endedByDelete reports whether the log of a topic that is closing can go at once, which spares saving it and loading it
+// again. In any doubt it stays, for its next load to decide. That also sees to what goes with a namespace's events.
+func (r *Registry) endedByDelete(ctx context.Context, handle *topicHandle) bool {
+	log := handle.topic.Load().Log()
+	generation, err := policy.ParseGeneration(log.Generation())
+	if err != nil || handle.policyLog != nil || handle.deleteConflict != nil || !r.Catalog.Deletes.Generations(handle.name).IsDeleted(generation) {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(ctx, deleteCheckTimeout)
+	defer cancel()
+	shouldDelete, _, err := r.Deletions.Check(ctx, handle.name, generation, log)
+	return shouldDelete && err == nil
+}
+
 // checkGeneration reports whether a loaded topic may go on. If not, it reloads the topic, which acts on the delete.
 // handle.resolveMu is held.
 func (r *Registry) checkGeneration(handle *topicHandle) bool {

@@ -27,6 +27,8 @@ import (
 const (
 	loadTimeout  = 30 * time.Second
 	closeTimeout = 10 * time.Second
+	// deleteCheckTimeout leaves time to close a log that is too long to check.
+	deleteCheckTimeout = closeTimeout / 5
 
 	minRetryDelay = 50 * time.Millisecond
 	maxRetryDelay = 5 * time.Second
@@ -59,12 +61,13 @@ type topicHandle struct {
 	cancelLoad context.CancelFunc
 
 	// state becomes closing at any time. From serving on, every other change is made under resolveMu.
-	state    atomic.Int32
-	topic    atomic.Pointer[topic.Topic]
-	loaded   chan struct{} // closed once topic or loadErr is final
-	loadErr  error
-	released chan struct{} // closed once the name is free and closeErr is final
-	closeErr error
+	state     atomic.Int32
+	topic     atomic.Pointer[topic.Topic]
+	loaded    chan struct{} // closed once topic or loadErr is final
+	loadErr   error
+	released  chan struct{} // closed once the name is free and closeErr and discarded are final
+	closeErr  error
+	discarded bool // the log went as it closed, because of a delete elsewhere
 
 	// These are final before topic is set.
 	policyLog      *events.PolicyLog  // if this is the topic of a namespace's events
@@ -81,29 +84,69 @@ func (h *topicHandle) move(from, to state) bool {
 	return h.state.CompareAndSwap(int32(from), int32(to))
 }
 
+func (h *topicHandle) notOpen() bool { return h.topic.Load() == nil || h.is(closing) }
+
 // handleTable holds handles by namespace, so that a change to one costs nothing for the topics of the others.
 type handleTable struct {
-	byNamespace map[names.Namespace]map[names.Topic]*topicHandle
-	count       int
+	byNamespace map[names.Namespace]map[localName]*topicHandle
+	// partitions has again those that are partitions, by their topic and index.
+	partitions map[names.Topic]map[int]*topicHandle
+	count      int
 }
 
-func (t *handleTable) get(name names.Topic) *topicHandle { return t.byNamespace[name.Namespace][name] }
+// localName is a topic's name within its namespace.
+type localName struct {
+	persistent bool
+	name       string
+}
+
+func localNameOf(name names.Topic) localName { return localName{name.Persistent, name.Local} }
+
+func newHandleTable() handleTable {
+	return handleTable{byNamespace: map[names.Namespace]map[localName]*topicHandle{}, partitions: map[names.Topic]map[int]*topicHandle{}}
+}
+
+func (t *handleTable) get(name names.Topic) *topicHandle {
+	return t.byNamespace[name.Namespace][localNameOf(name)]
+}
+
+// of returns the handles of a topic and its partitions.
+func (t *handleTable) of(name names.Topic) []*topicHandle {
+	all := slices.Collect(maps.Values(t.partitions[name]))
+	if handle := t.get(name); handle != nil {
+		all = append(all, handle)
+	}
+	return all
+}
 
 func (t *handleTable) add(h *topicHandle) {
-	if t.byNamespace[h.name.Namespace] == nil {
-		t.byNamespace[h.name.Namespace] = map[names.Topic]*topicHandle{}
+	putNested(t.byNamespace, h.name.Namespace, localNameOf(h.name), h)
+	if parent, index := h.name.Partition(); index >= 0 {
+		putNested(t.partitions, parent, index, h)
 	}
-	t.byNamespace[h.name.Namespace][h.name] = h
 	t.count++
 }
 
 // remove reports whether the namespace has no handle left.
 func (t *handleTable) remove(name names.Topic) (last bool) {
 	t.count--
-	delete(t.byNamespace[name.Namespace], name)
-	last = len(t.byNamespace[name.Namespace]) == 0
+	parent, index := name.Partition()
+	deleteNested(t.partitions, parent, index)
+	return deleteNested(t.byNamespace, name.Namespace, localNameOf(name))
+}
+
+func putNested[Outer, Inner comparable](m map[Outer]map[Inner]*topicHandle, outer Outer, inner Inner, h *topicHandle) {
+	if m[outer] == nil {
+		m[outer] = map[Inner]*topicHandle{}
+	}
+	m[outer][inner] = h
+}
+
+func deleteNested[Outer, Inner comparable](m map[Outer]map[Inner]*topicHandle, outer Outer, inner Inner) (last bool) {
+	delete(m[outer], inner)
+	last = len(m[outer]) == 0
 	if last {
-		delete(t.byNamespace, name.Namespace)
+		delete(m, outer)
 	}
 	return last
 }
@@ -183,7 +226,7 @@ func (r *Registry) runLoad(ctx context.Context, handle *topicHandle) {
 		r.releaseHandle(handle)
 		return
 	}
-	o := topic.Options{Name: name, Log: log, Logger: logger, Hooks: r.Losses.Hooks(name, log)}
+	o := topic.Options{Name: name, Log: log, Logger: logger, Hooks: r.Losses.Hooks(&handle.name, log)}
 	o.Hooks.Schemas = r.Schemas.Gate(name)
 	if handle.policyLog != nil {
 		o.Notify = handle.policyLog.Notify
@@ -308,13 +351,17 @@ func (r *Registry) closeLog(handle *topicHandle, log *storage.Log) {
 	}
 }
 
+func (r *Registry) noteDiscarded(handle *topicHandle) {
+	r.Logger.Info("deleted this region's copy of a deleted topic", "topic", handle.name.String())
+}
+
 func (r *Registry) discardLog(handle *topicHandle, log *storage.Log) error {
 	ctx, cancel := context.WithTimeout(r.tasks.Context(), closeTimeout)
 	defer cancel()
 	if err := log.Delete(ctx); err != nil {
 		return err
 	}
-	r.Logger.Info("deleted this region's copy of a deleted topic", "topic", handle.name.String())
+	r.noteDiscarded(handle)
 	if events.IsTopic(handle.name) {
 		return r.Events.Withdraw(ctx, handle.name.Namespace, handle.lease.Guard)
 	}
@@ -338,9 +385,15 @@ func (r *Registry) startClose(handle *topicHandle, deleteLog bool) bool {
 		if handle.policyLog != nil {
 			handle.policyLog.Close()
 		}
-		handle.closeErr = handle.topic.Load().Close(ctx, deleteLog)
+		handle.closeErr = handle.topic.Load().Close(ctx, func(ctx context.Context) bool {
+			handle.discarded = !deleteLog && r.endedByDelete(ctx, handle)
+			return deleteLog || handle.discarded
+		})
 		if handle.closeErr != nil {
+			handle.discarded = false
 			r.Logger.Warn("the topic did not close cleanly", "topic", handle.name.String(), "error", handle.closeErr)
+		} else if handle.discarded {
+			r.noteDiscarded(handle)
 		}
 		r.releaseHandle(handle)
 	})
@@ -362,7 +415,7 @@ func (r *Registry) reload(handle *topicHandle) {
 	r.startClose(handle, false)
 	r.tasks.Go(func(ctx context.Context) {
 		// The pause keeps a log that fails as soon as it opens from spinning.
-		if tasks.Await(ctx, handle.released) && tasks.Sleep(ctx, minRetryDelay) {
+		if tasks.Await(ctx, handle.released) && !handle.discarded && tasks.Sleep(ctx, minRetryDelay) {
 			r.retryLoad(ctx, handle.lease, func() error { return r.loadInBackground(ctx, handle.name, handle.lease) })
 		}
 	})

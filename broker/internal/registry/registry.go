@@ -6,7 +6,7 @@
 //   - A topic name has one topicHandle on a node at a time, and so one open log. The handle's state says how far the
 //     topic is from loaded to closed.
 //   - An owner loads all of a bundle's topics, so replication and trimming go on with no client attached.
-//   - A change to a namespace touches only that namespace's topics.
+//   - A change to a namespace touches only that namespace's topics, and a change to a topic only its partitions.
 //
 // Package topic gives the order of the locks.
 package registry
@@ -90,9 +90,9 @@ type Registry struct {
 // Start starts owning bundles, and loads their topics in the background. It becomes the host of o.Events.
 func Start(ctx context.Context, o Options) (*Registry, error) {
 	r := &Registry{
-		Options: o, ownershipReady: make(chan struct{}), tasks: tasks.NewGroup(), policySyncs: map[*cluster.BundleLease]*policySync{},
+		Options: o, ownershipReady: make(chan struct{}), tasks: tasks.NewGroup(),
+		handles: newHandleTable(), policySyncs: map[*cluster.BundleLease]*policySync{},
 	}
-	r.handles.byNamespace = map[names.Namespace]map[names.Topic]*topicHandle{}
 	forwarding := forwarder.Start(o.Links, forwarderHost{r})
 	r.env = &topic.Env{
 		Region: o.Node.Region(), Replicator: o.Replicator, IDs: o.IDs, Memory: o.Memory, MaxSubscriptions: o.MaxSubscriptions,
@@ -114,7 +114,7 @@ func Start(ctx context.Context, o Options) (*Registry, error) {
 	})
 	r.tasks.OnStop(
 		geo.HandleRPC(o.Links, inheritanceSubject, r.inherit),
-		o.Catalog.Watch(func(change policy.Change) { r.resolveWhere(change.Affects) }),
+		o.Catalog.Watch(r.catalogChanged),
 		forwarding.Close,
 	)
 	var err error
@@ -184,7 +184,25 @@ func (r *Registry) handleOf(name names.Topic) *topicHandle {
 func (r *Registry) openHandles(wanted func(names.Namespace) bool) []*topicHandle {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return slices.DeleteFunc(r.handles.in(wanted), func(handle *topicHandle) bool { return handle.topic.Load() == nil || handle.is(closing) })
+	return slices.DeleteFunc(r.handles.in(wanted), (*topicHandle).notOpen)
+}
+
+// openHandlesOf returns the handle of a topic, or those of its partitions.
+func (r *Registry) openHandlesOf(name names.Topic) []*topicHandle {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.DeleteFunc(r.handles.of(name), (*topicHandle).notOpen)
+}
+
+func (r *Registry) catalogChanged(change policy.Change) {
+	r.resolveWhere(change.AffectsAllOf)
+	for _, topics := range change.Topics {
+		for name := range topics {
+			for _, handle := range r.openHandlesOf(name) {
+				r.resolve(handle)
+			}
+		}
+	}
 }
 
 func everyNamespace(names.Namespace) bool { return true }

@@ -171,3 +171,25 @@ func TestANameHasOneTopicThroughRacingOpensUnloadsAndDeletes(t *testing.T) {
 		t.Fatalf("after the delete, opening gives %v, and %d topics are loaded", err, len(r.Loaded()))
 	}
 }
+
+func TestADeleteElsewhereTouchesOnlyItsTopicAndPartitions(t *testing.T) {
+	r, ctx := start(t), t.Context()
+	parent := names.Topic{Persistent: true, Namespace: shop, Local: "partitioned"}
+	check(t, r.Catalog.Partitions.Create(ctx, parent, 2))
+	topics := create(t, r, shop, 3)
+	deleteElsewhere := func(name names.Topic, logs ...*topic.Topic) {
+		check(t, r.Catalog.Deletes.DeleteTopic(ctx, name, []string{"other"}, nil))
+		for _, one := range logs {
+			regiontest.Eventually(t, "the log has gone", func() bool { return !must(r.Storage.HasLog(ctx, one.Name().LogName())) })
+		}
+	}
+	// Changes are applied in order, so none that concerns the whole namespace is left after this.
+	deleteElsewhere(topics[0].Name(), topics[0])
+
+	// A change that looked at the neighbour would wait here for ever, and hold up the next.
+	neighbour := r.handleOf(topics[2].Name())
+	neighbour.resolveMu.Lock()
+	defer neighbour.resolveMu.Unlock()
+	deleteElsewhere(topics[1].Name(), topics[1])
+	deleteElsewhere(parent, must(r.Open(ctx, parent.WithPartition(0), true)), must(r.Open(ctx, parent.WithPartition(1), true)))
+}

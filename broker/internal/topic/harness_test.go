@@ -110,7 +110,7 @@ func (f *fixture) load() {
 	}))
 	topic := New(f.node.env, Options{Name: f.name, Log: log, Logger: slog.New(slog.DiscardHandler)})
 	loaded.Store(topic)
-	closeOnce := sync.OnceValue(func() error { return topic.Close(context.Background(), false) })
+	closeOnce := sync.OnceValue(func() error { return topic.Close(context.Background(), func(context.Context) bool { return false }) })
 	f.Topic, f.close = topic, closeOnce
 	f.t.Cleanup(func() { wantCode(f.t, closeOnce(), errcode.None) })
 }

@@ -388,8 +388,8 @@ func (t *Topic) CloseIfUnused() error {
 // Closed reports whether the topic has stopped admitting clients for good.
 func (t *Topic) Closed() bool { return t.closed.Load() }
 
-// Close evicts the clients, and closes or deletes the log. It is called once.
-func (t *Topic) Close(ctx context.Context, deleteLog bool) error {
+// Close evicts the clients, and closes or deletes the log, as storage.Log.CloseOrDelete does. It is called once.
+func (t *Topic) Close(ctx context.Context, shouldDelete func(context.Context) bool) error {
 	t.applyMu.Lock()
 	unlock := t.lockClients()
 	t.closed.Store(true)
@@ -409,10 +409,7 @@ func (t *Topic) Close(ctx context.Context, deleteLog bool) error {
 	t.replica.Close()
 	t.env.Tenants.Remove(t.tenant, t)
 	t.footprint.Close()
-	if deleteLog {
-		return t.log.Delete(ctx)
-	}
-	return t.log.Close(ctx)
+	return t.log.CloseOrDelete(ctx, shouldDelete)
 }
 
 // checkAdmitting returns why the topic takes no clients, if so.

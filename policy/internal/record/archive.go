@@ -141,6 +141,8 @@ func (t *Table) drop(key string) {
 		b.hash ^= r.hash
 		t.sequence.Add(1)
 		delete(b.rows, key)
+		delete(t.hashes, r.hash)
+		delete(t.keys[kindOf(key)], key)
 		delete(t.pages[r.parent], key)
 		if len(t.pages[r.parent]) == 0 {
 			delete(t.pages, r.parent)

@@ -16,7 +16,7 @@ func FuzzRecords(f *testing.F) {
 	f.Add(encodeBatches([]Record{a.Deleted(), b.Deleted()})[0])
 	f.Add(encodeBatches([]Record{{Key: "t", Generation: []uint64{1}}, {Key: "t", Generation: []uint64{1}, KnownAtDelete: VersionVector{{Millis: 2}}}})[0])
 	f.Fuzz(func(t *testing.T, batch []byte) {
-		records, _ := fuzztest.Decode(t, batch, decodeBatch)
+		records, _ := fuzztest.Decode(t, batch, new(Table).decodeNew)
 		for i, r := range records {
 			stored, err := decode(encode(r))
 			if err != nil || !bytes.Equal(encode(stored), encode(r)) {

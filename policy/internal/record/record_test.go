@@ -31,7 +31,7 @@ var anyRecord = rapid.Custom(func(t *rapid.T) Record {
 
 func receive(t rapid.TB, table *Table, batches ...[]byte) {
 	for _, batch := range batches {
-		records, err := decodeBatch(batch)
+		records, err := new(Table).decodeNew(batch)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -104,7 +104,7 @@ func TestBadRecordsDoNotHoldUpGoodOnes(t *testing.T) {
 		`{"version":1,"key":"k"}`: "lacks a key or a generation",
 		`{"version":1,`:           "damaged",
 	} {
-		records, err := decodeBatch([]byte(line + "\n" + `{"version":1,"key":"good","generation":[0]}`))
+		records, err := new(Table).decodeNew([]byte(line + "\n" + `{"version":1,"key":"good","generation":[0]}`))
 		if len(records) != 1 || err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, %v; want the good record and %q", line, records, err, want)
 		}

@@ -210,7 +210,7 @@ func (r *Replica) Add(ctx context.Context, records []Record) error {
 // AddBatch merges in a batch from another region's table. One bad record does not hold up the rest.
 // Review sees the records before they are merged, and what it returns is committed with them.
 func (r *Replica) AddBatch(ctx context.Context, batch []byte, review func(arriving []Record) []Record) error {
-	records, refused := decodeBatch(batch)
+	records, refused := r.decodeNew(batch)
 	return errors.Join(refused, r.add(ctx, records, review))
 }
 

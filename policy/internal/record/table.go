@@ -37,6 +37,11 @@ type Table struct {
 	buckets  [bucketCount]bucket
 	sequence atomic.Uint64 // counts changes, and rises only while mu is held
 
+	// keys has those of the rows by kind, so that a scan for the few regions does not go through every topic.
+	keys map[string]map[string]struct{}
+	// hashes has those of the rows, so that a record which another region sends again need not be decoded.
+	hashes map[uint64]struct{}
+
 	parents  ParentFunc
 	observer Observer
 	// pages has the archive's records, by their parent's key and their own.
@@ -61,9 +66,16 @@ func (t *Table) bucket(key string) *bucket {
 	return &t.buckets[crc32.ChecksumIEEE([]byte(key))%bucketCount]
 }
 
+// kindOf returns a key up to and including its first slash.
+func kindOf(key string) string { return key[:strings.IndexByte(key, '/')+1] }
+
+func hashOf(encoded []byte) uint64 {
+	sum := sha256.Sum256(encoded)
+	return binary.BigEndian.Uint64(sum[:])
+}
+
 func (t *Table) put(r Record) {
-	sum := sha256.Sum256(encode(r))
-	hash := binary.BigEndian.Uint64(sum[:])
+	hash := hashOf(encode(r))
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -76,6 +88,9 @@ func (t *Table) put(r Record) {
 	t.notifyObserver(b.rows[r.Key].Record, -1)
 	t.notifyObserver(r, 1)
 	b.hash ^= b.rows[r.Key].hash ^ hash
+	delete(t.hashes, b.rows[r.Key].hash)
+	t.hashes = WithEntry(t.hashes, hash, struct{}{})
+	t.keys = WithEntry(t.keys, kindOf(r.Key), WithEntry(t.keys[kindOf(r.Key)], r.Key, struct{}{}))
 	b.sequence = t.sequence.Add(1)
 	b.rows = WithEntry(b.rows, r.Key, row{r, t.parent(r.Key), hash, b.sequence})
 	if isPage(r.Key) {
@@ -129,10 +144,13 @@ func (t *Table) Scan(prefix string) []Record {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	var found []Record
-	for i := range t.buckets {
-		for key, r := range t.buckets[i].rows {
+	for kind, keys := range t.keys {
+		if !strings.HasPrefix(prefix, kind) && !strings.HasPrefix(kind, prefix) {
+			continue
+		}
+		for key := range keys {
 			if strings.HasPrefix(key, prefix) {
-				found = append(found, r.Record)
+				found = append(found, t.bucket(key).rows[key].Record)
 			}
 		}
 	}
@@ -204,7 +222,7 @@ func (t *Table) Batch(keys ...string) []byte {
 }
 
 func (t *Table) HasRecords(batch []byte) bool {
-	records, refused := decodeBatch(batch)
+	records, refused := t.decodeNew(batch)
 	return refused == nil && len(t.effectiveChanges(records)) == 0
 }
 
@@ -275,9 +293,13 @@ func encodeBatches(records []Record) [][]byte {
 	return batches
 }
 
-// decodeBatch returns the records that it can read, and why it could not read the first of the others.
-func decodeBatch(batch []byte) (records []Record, refused error) {
+// decodeNew returns the records of a batch that it can read, and why it could not read the first of the others. It
+// leaves out those that the table holds just as they are: each region passes every change on, so most are.
+func (t *Table) decodeNew(batch []byte) (records []Record, refused error) {
 	for line := range bytes.Lines(batch) {
+		if t.holds(hashOf(bytes.TrimSuffix(line, []byte("\n")))) {
+			continue
+		}
 		if r, err := decode(line); err == nil {
 			records = append(records, r)
 		} else if refused == nil {
@@ -285,6 +307,13 @@ func decodeBatch(batch []byte) (records []Record, refused error) {
 		}
 	}
 	return records, refused
+}
+
+func (t *Table) holds(hash uint64) bool {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	_, held := t.hashes[hash]
+	return held
 }
 
 func (t *Table) Sequence() uint64 { return t.sequence.Load() }
