@@ -231,7 +231,7 @@ func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *sta
 	labelled := prometheus.WrapRegistererWith(prometheus.Labels{"cluster": o.Node.Region()}, o.Metrics)
 	refusals := prom.Gauge("geminga_refusing_producers", "Namespaces, and topics of this node, that refuse producers because remoteAcks exceeds their peers, or because they are kept after a delete.",
 		func() int { return len(s.topics.Refusals()) })
-	for _, c := range append(s.pulsar.Collectors(), refusals, status.PolicyCollector(p), shareCollector(o.Shares), moves, p.Losses) {
+	for _, c := range append(slices.Concat(s.pulsar.Collectors(), s.topics.Ownership().Collectors()), refusals, status.PolicyCollector(p), shareCollector(o.Shares), moves, p.Losses) {
 		labelled.MustRegister(c)
 		s.above.add(func() { labelled.Unregister(c) })
 	}

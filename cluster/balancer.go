@@ -121,6 +121,8 @@ func (o *Ownership) balance(context.Context) {
 		return
 	}
 	o.unbalancedRounds = 0
+	o.counts.sheddingRounds.Add(int64(min(len(moves), 1)))
+	o.counts.shed.Add(int64(len(moves)))
 	for _, move := range moves {
 		lease := movable[move.Bundle]
 		o.node.logger.Info("shedding a bundle", "namespace", lease.Bundle.Namespace, "bundle", lease.Bundle.String(), "to", move.To)

@@ -219,6 +219,9 @@ func (o *Ownership) releaseLocal(ctx context.Context, r releaseRequest) error {
 	if !r.Split && errors.Is(lease.err, ErrConflict) {
 		return nil // it has moved all the same
 	}
+	if r.Split && lease.err == nil {
+		o.counts.split.Add(1)
+	}
 	return lease.err
 }
 

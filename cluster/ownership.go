@@ -26,6 +26,7 @@ type Ownership struct {
 	host    Host
 	tasks   *tasks.Group
 	changed tasks.Broadcast // of records, leases and storeReachable
+	counts  balanceCounts
 
 	// Only balance uses these.
 	meter            loadMeter

@@ -273,6 +273,22 @@ var autoTopicCreationCodec = convertingCodec(
 		return a, require(d.Partitions == nil, bad+"[defaultNumPartitions] is not allowed to be set when the type is non-partition.")
 	})
 
+// subscriptionTypes are in the order of their numbers in the protocol.
+var subscriptionTypes = []string{"Exclusive", "Shared", "Failover", "Key_Shared"}
+
+// subscriptionTypesCodec takes an empty list for no policy, which is how Pulsar reads it.
+var subscriptionTypesCodec = codec[[]string, []string]{
+	encode: regionListCodec.encode,
+	decode: func(types []string) ([]string, error) {
+		for _, name := range types {
+			if !slices.Contains(subscriptionTypes, name) {
+				return nil, errcode.Invalid.Errorf("a subscription type is one of %v, not %.100q", subscriptionTypes, name)
+			}
+		}
+		return sortedSet(types), nil
+	},
+}
+
 type autoSubscriptionCreationData struct {
 	Allow bool `json:"allowAutoSubscriptionCreation"`
 }

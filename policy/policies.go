@@ -38,6 +38,8 @@ type Policies struct {
 	SubscriptionDispatchRate *Rate // for each subscription
 	ReplicatorDispatchRate   *Rate // for each topic and peer
 	SubscribeRate            *SubscribeRate
+	// SubscriptionRates are a topic's alone. They replace SubscriptionDispatchRate for the subscriptions that they name.
+	SubscriptionRates map[string]Rate
 
 	MaxProducers                *int // for each topic
 	MaxConsumers                *int // for each topic
@@ -52,6 +54,7 @@ type Policies struct {
 	AutoSubscriptionCreation *bool
 	InactiveTopics           *InactiveTopics
 	SubscriptionExpiry       *time.Duration
+	SubscriptionTypes        []string // that consumers may have
 
 	SchemaStrategy       *SchemaStrategy // see [Policies.Strategy]
 	LegacySchemaStrategy *string
@@ -63,6 +66,7 @@ type Policies struct {
 
 	// These have no effect, and are kept for the tools that set them.
 	DeduplicationSnapshotInterval *int // seconds
+	PauseOnAckState               *bool
 	AntiAffinityGroup             *string
 	Offload                       *Offload
 	OffloadThresholdBytes         *int64
@@ -167,12 +171,17 @@ func (p Policies) Or(fallback Policies) Policies {
 	for i := range specs {
 		specs[i].field.inherit(&p, &fallback)
 	}
-	if len(fallback.Properties) > 0 {
-		own := p.Properties
-		p.Properties = maps.Clone(fallback.Properties)
-		maps.Copy(p.Properties, own)
-	}
+	p.Properties, p.SubscriptionRates = overlay(p.Properties, fallback.Properties), overlay(p.SubscriptionRates, fallback.SubscriptionRates)
 	return p
+}
+
+func overlay[V any](own, fallback map[string]V) map[string]V {
+	if len(fallback) == 0 {
+		return own
+	}
+	both := maps.Clone(fallback)
+	maps.Copy(both, own)
+	return both
 }
 
 // SchemaStrategy says which schemas may follow those that a topic has.
@@ -241,6 +250,13 @@ var legacySchemaStrategyCodec = convertingCodec(
 // PropertyPrefix starts the name of each property in [Values], so that properties merge one by one.
 const PropertyPrefix = "property/"
 
+// SubscriptionRatePolicy is the rate of every subscription. SubscriptionRatePrefix, and a subscription's name, is that
+// one's own rate in [Values].
+const (
+	SubscriptionRatePolicy = "subscriptionDispatchRate"
+	SubscriptionRatePrefix = SubscriptionRatePolicy + "/"
+)
+
 // Values are policies by name, each in Pulsar's JSON. In this form they are stored, merged field by
 // field, and shown. Where Values describe a change, nil or null removes a policy.
 type Values map[string]json.RawMessage
@@ -253,6 +269,9 @@ func (p Policies) Values() Values {
 		if value := specs[i].field.encode(&p); value != nil {
 			values[specs[i].Name] = value
 		}
+	}
+	for subscription, rate := range p.SubscriptionRates {
+		values[SubscriptionRatePrefix+subscription] = record.Marshal(dispatchRateCodec.encode(&rate))
 	}
 	for key, value := range p.Properties {
 		values[PropertyPrefix+key] = record.Marshal(value)
@@ -272,6 +291,14 @@ func (v Values) Policies() Policies {
 }
 
 func (p *Policies) read(name string, value json.RawMessage, strict bool) error {
+	if subscription, own := strings.CutPrefix(name, SubscriptionRatePrefix); own {
+		var one Policies
+		err := one.read(SubscriptionRatePolicy, value, strict)
+		if err == nil {
+			p.SubscriptionRates = record.WithEntry(p.SubscriptionRates, subscription, *one.SubscriptionDispatchRate)
+		}
+		return err
+	}
 	key, isProperty := strings.CutPrefix(name, PropertyPrefix)
 	if !isProperty {
 		if spec, ok := specsByName[name]; ok {
@@ -293,8 +320,9 @@ func (v Values) Checked(level Level, held Policies) (Values, error) {
 	var p Policies
 	for _, name := range slices.Sorted(maps.Keys(v)) {
 		key, isProperty := strings.CutPrefix(name, PropertyPrefix)
+		isRate := level == TopicLevel && strings.HasPrefix(name, SubscriptionRatePrefix)
 		switch {
-		case !isProperty && !specsByName[name].canBeSetAt(level):
+		case !isProperty && !isRate && !specsByName[name].canBeSetAt(level):
 			return nil, errcode.Invalid.Errorf("there is no policy %.200q at this level", name)
 		case isProperty && (key == "" || len(key) > maxTextLength):
 			return nil, errcode.Invalid.Errorf("the name of a property has from 1 to %d bytes, not %d", maxTextLength, len(key))
@@ -312,6 +340,9 @@ func (v Values) Checked(level Level, held Policies) (Values, error) {
 		if checked[name] == nil {
 			checked[name] = json.RawMessage("null")
 		}
+	}
+	if len(p.SubscriptionRates) > 0 && len(p.Or(held).SubscriptionRates) > maxListLength {
+		return nil, errcode.Invalid.Errorf("at most %d subscriptions of a topic can have a rate of their own", maxListLength)
 	}
 	if len(p.Properties) == 0 {
 		return checked, nil

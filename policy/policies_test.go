@@ -31,7 +31,7 @@ func TestEveryPolicyIsStoredAndInherited(t *testing.T) {
 		InactiveTopics: &policy.InactiveTopics{Delete: true, After: time.Second, CaughtUp: true}, SubscriptionExpiry: new(time.Hour),
 		SchemaStrategy: new(policy.Backward), LegacySchemaStrategy: new("Forward"), AutoUpdateSchema: new(false), SchemaRequired: new(true),
 		SubscribeRate: &policy.SubscribeRate{Times: 1, Seconds: 2}, DeduplicationSnapshotInterval: new(8), AntiAffinityGroup: new("g"),
-		BookieAffinity: &policy.BookieAffinity{Primary: "n1"}, Properties: map[string]string{"a/b": ""},
+		BookieAffinity: &policy.BookieAffinity{Primary: "n1"}, Properties: map[string]string{"a/b": ""}, SubscriptionRates: map[string]policy.Rate{"a/b": *rate(5)},
 		Offload: &policy.Offload{"driver": "none"}, OffloadThresholdBytes: new(int64(1)), OffloadThresholdSeconds: new(int64(2)), OffloadDeletionLag: new(int64(3)),
 	}
 	// A policy that is not named above takes the example in its declaration.

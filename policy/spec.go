@@ -55,6 +55,8 @@ type Spec struct {
 	MayBeEmpty bool
 	// RemovedByNull has the levels at which setting it with no body, or with null, removes it, as the Java client expects.
 	RemovedByNull Level
+	// TrueWithoutBody lets a request with no body turn it on.
+	TrueWithoutBody bool
 	// InQueryAs, if set, describes a value that may come in the query, under Name, in place of a body.
 	InQueryAs string
 	// PlainTextOf, if set, describes a value that is answered without JSON's quotes, and taken with or without them.

@@ -144,7 +144,7 @@ var specs = []Spec{
 		ObjectKey: "topicDispatchRate", ByRegion: true, Example: dispatchExample, Command: "dispatch-rate", Params: dispatchParams,
 	},
 	{
-		Name: "subscriptionDispatchRate", Description: "how fast a subscription delivers",
+		Name: SubscriptionRatePolicy, Description: "how fast a subscription delivers",
 		field:     bind(func(p *Policies) **Rate { return &p.SubscriptionDispatchRate }, dispatchRateCodec),
 		settings:  settings{"dispatchThrottlingRatePerSubscriptionInMsg": messageRateSetting, "dispatchThrottlingRatePerSubscriptionInByte": byteRateSetting},
 		ObjectKey: "subscriptionDispatchRate", ByRegion: true, Example: dispatchExample, Command: "subscription-dispatch-rate", Params: dispatchParams,
@@ -227,6 +227,13 @@ var specs = []Spec{
 		},
 	},
 	{
+		Name: "subscriptionTypesEnabled", Description: "the subscription types that consumers may use",
+		field:     bind(func(p *Policies) *[]string { return &p.SubscriptionTypes }, subscriptionTypesCodec),
+		ObjectKey: "subscription_types_enabled", Example: `["Failover", "Shared"]`, Unset: []any{[]string{}}, AnswersUnset: NamespaceLevel,
+		Command: "subscription-types-enabled", AlsoUnderTopics: true,
+		Params: oneValue("types", "t", List, "some of Exclusive, Shared, Failover and Key_Shared", "Failover,Shared"),
+	},
+	{
 		Name: "inactiveTopicPolicies", Description: "when an unused topic is deleted",
 		field:        bind(func(p *Policies) **InactiveTopics { return &p.InactiveTopics }, inactiveTopicsCodec),
 		defaultValue: InactiveTopics{After: time.Minute}, settings: settings{
@@ -287,6 +294,13 @@ var specs = []Spec{
 		field:     bind(func(p *Policies) **int { return &p.DeduplicationSnapshotInterval }, countCodec),
 		ObjectKey: "deduplicationSnapshotIntervalSeconds", Example: "120", RemovedByNull: NamespaceLevel | TopicLevel,
 		Command: "deduplication-snapshot-interval", Params: oneValue("interval", "i", Seconds, "the interval", "2m"),
+	},
+	{
+		Name: "dispatcherPauseOnAckStatePersistent", Description: "Pulsar's pause for too many ack holes, which is only stored",
+		field:     bind(func(p *Policies) **bool { return &p.PauseOnAckState }, boolCodec),
+		ObjectKey: "dispatcherPauseOnAckStatePersistentEnabled", Example: "true", TrueWithoutBody: true,
+		Unset: []any{false, 0.0}, AnswersUnset: NamespaceLevel | TopicLevel,
+		Command: "dispatcher-pause-on-ack-state-persistent", Params: []Param{},
 	},
 	{
 		Name: "antiAffinityGroup", Description: "its anti-affinity group, which is only stored", only: NamespaceLevel,

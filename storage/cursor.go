@@ -236,6 +236,21 @@ func (c *Cursor) Holes() int64 {
 	return c.acks.Holes()
 }
 
+// AckedRanges counts the runs of acked entries beyond the floor, and the bytes that saving them takes. Its time goes by
+// their number.
+func (c *Cursor) AckedRanges() (ranges, bytes int64) {
+	c.mu.Lock()
+	acked := c.acks.Clone()
+	c.mu.Unlock()
+	for range acked.Runs(acked.Floor()) {
+		ranges++
+	}
+	if ranges > 0 {
+		bytes = int64(len(acked.Whole()))
+	}
+	return ranges, bytes
+}
+
 // Ack acks entries one by one, for a consumer or an operator. An index beyond the log's end is ignored.
 func (c *Cursor) Ack(indexes ...int64) {
 	c.mu.Lock()

@@ -222,7 +222,7 @@ type LogStats struct {
 	Ledgers       []SegmentInfo
 }
 
-type SegmentInfo struct{ Ledger, Entries, Bytes int64 }
+type SegmentInfo struct{ Ledger, Entries, Bytes, Written int64 }
 
 func (l *Log) Stats() LogStats {
 	l.mu.Lock()
@@ -230,7 +230,7 @@ func (l *Log) Stats() LogStats {
 	stats := LogStats{Entries: l.chain.end - l.chain.first}
 	for _, s := range l.chain.segments {
 		stats.Size += s.Bytes
-		stats.Ledgers = append(stats.Ledgers, SegmentInfo{Ledger: s.Ledger, Entries: s.Entries, Bytes: s.Bytes})
+		stats.Ledgers = append(stats.Ledgers, SegmentInfo{Ledger: s.Ledger, Entries: s.Entries, Bytes: s.Bytes, Written: s.Written})
 	}
 	return stats
 }

@@ -35,6 +35,7 @@ type summary struct {
 	runs            producerRuns
 	duplicateCopies duplicateCopies
 	replicateTo     replicateToIndex
+	messageNumbers  messageNumbers
 
 	// unsavedBytes is the size of the entries after the saved snapshot. stale says that the summary has learnt
 	// something since then which no replay would tell again.
@@ -66,6 +67,7 @@ func (s *summary) sections(peers Peers) []section {
 		{2, &s.clock},
 		{8, &s.replicateTo},
 		{9, peerRetentionReport(peers)},
+		{12, &s.messageNumbers},
 		{sequenceIDsSection, &s.producers},
 	}
 }
@@ -95,6 +97,7 @@ func (s *summary) add(e *Entry, own Origin) {
 		s.sequenceIndex.add(e)
 	}
 	s.replicateTo.add(e)
+	s.messageNumbers.add(e)
 	s.clock.Observe(e)
 	s.duplicateCopies.add(e)
 	if e.Producer != "" {
@@ -117,6 +120,7 @@ func (s *summary) forget(now time.Time, first, unacked int64, compacted *compact
 	s.schedule.Forget(unacked, now.Add(-deliveryTimeRetention).UnixMilli())
 	s.duplicateCopies = s.duplicateCopies.from(first)
 	s.replicateTo.forget(first)
+	s.messageNumbers.forget(first)
 	s.producers.remove(func(_ string, p *producerState) bool { return p.silentFor(now) > producerRetention })
 }
 

@@ -203,6 +203,21 @@ func (tr *Trimmer) dropTrimmable(now time.Time, below int64) (change cluster.Cha
 	return change, evicted
 }
 
+// Trim does at once what housekeeping would soon do. It closes the open ledger if nothing in it is needed.
+func (l *Log) Trim(ctx context.Context) error {
+	return l.runTask(ctx, func(ctx context.Context) error {
+		l.mu.Lock()
+		_, expired := l.Trimmer.expired(time.Now())
+		drained := len(expired) == len(l.chain.segments)
+		l.mu.Unlock()
+		if drained && l.writer.rollOver(ctx) != nil {
+			return errClosed
+		}
+		l.runHousekeeping(ctx)
+		return nil
+	})
+}
+
 // AwaitsSubscription reports whether, at a time, the log would still keep entries for a first subscription.
 func (tr *Trimmer) AwaitsSubscription(now time.Time) bool {
 	tr.mu.Lock()

@@ -68,7 +68,7 @@ func (h *authorizer) authorize(r *request, needs permission, fresh bool) error {
 	if allowed || err != nil {
 		return err
 	}
-	if needs == tenantAdmin && h.Auth.RevealsMissingTenants() {
+	if r.pathValues["tenant"] != "" && needs != superuser && h.Auth.RevealsMissingTenants() {
 		if _, err := h.findTenant(r); err != nil {
 			return err
 		}

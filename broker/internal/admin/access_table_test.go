@@ -118,6 +118,16 @@ var routeAudiences = []struct {
 	{forUsers, "GET", atTopic, "subscription/{subscription}/position/{count} ledger/{ledger}/entry/{entry} examinemessage messageid/{time} lastMessageId entries"},
 	{forUsers, "POST", atTopic + "/subscription/{subscription}", "skip/{count} skip_all expireMessages expireMessages/{seconds} resetcursor resetcursor/{time}"},
 	{forAdmins, "POST", atTopic, "terminate terminate/partitions all_subscription/expireMessages/{seconds}"},
+	{forUsers, "GET", atTopic, "backlog getMessageIdByIndex"},
+	{forUsers, "PUT", atTopic, "backlogSize"},
+	{forUsers, "POST", atTopic, "subscription/{subscription}/analyzeBacklog"},
+	{forUsers, "GET PUT", atTopic, "subscription/{subscription}/properties"},
+	{forUsers, "GET", "/admin/v2/non-persistent/{tenant}/{namespace}", "{bundle}"},
+	{forAdmins, "POST", atTopic, "trim createMissedPartitions"},
+	{forAdmins, "DELETE", atTopic, "policies"},
+	{forAdmins, "GET POST DELETE", atTopic, "entryFilters {subscription}/dispatchRate"},
+	{forAdmins, "GET POST DELETE", atNamespace, "entryFilters"},
+	{forAdmins, "GET PUT DELETE", atTopic, "shadowTopics"},
 	{forAdmins, "DELETE", atTopic, "truncate"},
 	{forAdmins, "POST", atNamespace, "clearBacklog clearBacklog/{subscription} unsubscribe/{subscription}"},
 	{forAdmins, "POST", atNamespace + "/{bundle}", "clearBacklog clearBacklog/{subscription} unsubscribe/{subscription}"},
@@ -166,13 +176,14 @@ var commandAnswers = map[pb.Kind]commandAnswer{
 	pb.Kind_REDELIVER_UNACKNOWLEDGED_MESSAGES: {&pb.Redeliver{Consumer: sole}, "PONG", "PONG"},
 	pb.Kind_SEEK:                {&pb.Seek{Consumer: sole, PublishTime: new(int64(0))}, "CLOSE_CONSUMER", "CONSUMER_NOT_FOUND"},
 	pb.Kind_GET_LAST_MESSAGE_ID: {&pb.ClientRequest{Client: sole}, "GET_LAST_MESSAGE_ID_RESPONSE", "CONSUMER_NOT_FOUND"},
+	pb.Kind_CONSUMER_STATS:      {&pb.ConsumerStats{Consumer: sole}, "CONSUMER_STATS_RESPONSE", "CONSUMER_NOT_FOUND"},
 	pb.Kind_UNSUBSCRIBE:         {&pb.Unsubscribe{Consumer: sole}, "SUCCESS", "CONSUMER_NOT_FOUND"},
 	pb.Kind_CLOSE_CONSUMER:      {&pb.ClientRequest{Client: sole}, "SUCCESS", "SUCCESS"},
 }
 
 // refusedCommands get the same answer whoever sends them: they are not built, or not a client's to send.
 var refusedCommands = map[string]string{
-	"NOT_ALLOWED": `CONSUMER_STATS TC_CLIENT_CONNECT_REQUEST NEW_TXN
+	"NOT_ALLOWED": `TC_CLIENT_CONNECT_REQUEST NEW_TXN
 		ADD_PARTITION_TO_TXN ADD_SUBSCRIPTION_TO_TXN END_TXN END_TXN_ON_PARTITION END_TXN_ON_SUBSCRIPTION`,
 	"closed": `CONNECT CONNECTED SUCCESS ERROR AUTH_CHALLENGE PARTITIONED_METADATA_RESPONSE LOOKUP_RESPONSE GET_TOPICS_OF_NAMESPACE_RESPONSE
 		WATCH_TOPIC_LIST_SUCCESS WATCH_TOPIC_UPDATE TOPIC_MIGRATED SEND_RECEIPT SEND_ERROR PRODUCER_SUCCESS MESSAGE CONSUMER_STATS_RESPONSE

@@ -171,9 +171,7 @@ func (w *walk) prepare(o pulsarOperation) string {
 
 // unheeded has the parameters that still get a warning, by method and the end of the path.
 var unheeded = map[string]string{
-	"GET {namespace}": "properties", "GET partitioned": "includeSystemTopic", "GET internalStats": "metadata", "GET partitions": "checkAllowAutoCreation",
-	"GET stats": "getEarliestTimeInBacklog getPreciseBacklog subscriptionBacklogSize", "POST partitions": "force", "GET health": "brokerId", "PUT split": "unload",
-	"GET partitioned-stats": "getEarliestTimeInBacklog getPreciseBacklog subscriptionBacklogSize", "GET {group}": "tenant",
+	"GET health": "brokerId", "PUT split": "unload", "GET {group}": "tenant",
 }
 
 // Only an operation that has succeeded is known to have read all that it will. So each is called with every parameter
@@ -202,7 +200,7 @@ func TestNothingThatPulsarReadsIsIgnored(t *testing.T) {
 		}
 		request := w.prepare(o)
 		status, warning, answer := w.warned(request, o.soundBody())
-		if status == http.StatusNotImplemented {
+		if status == http.StatusNotImplemented || strings.Contains(answer, "no entry filter is installed") {
 			continue
 		}
 		if status/100 != 2 || warning != "" {

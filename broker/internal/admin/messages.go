@@ -40,6 +40,7 @@ func (h *messageHandlers) routes() []route {
 		on(ops.MessageAtRoute, mayConsume, with(h.messageAt, h.messageResponse)),
 		on(ops.ExamineRoute, mayConsume, with(h.examine, h.messageResponse)),
 		on(ops.MessageIDAtRoute, mayConsume, with(served, h.findMessageID)),
+		on(ops.MessageIDByIndexRoute, mayConsume, with(served, h.findMessageIDByIndex)),
 		on(ops.LastMessageIDRoute, mayConsume, with(served, h.lastMessageID)),
 		on(ops.ScanRoute, mayConsume, with(served, h.scanEntries)),
 		on(get+consoleTopicPath+"/messages", mayConsume, with(h.examine, h.decodeEntry)),
@@ -97,7 +98,19 @@ func (h *messageHandlers) findMessageID(r *request, t ops.Topic) (any, error) {
 	return h.clientMessageID(r, id, err)
 }
 
+func (h *messageHandlers) findMessageIDByIndex(r *request, t ops.Topic) (any, error) {
+	index, err := r.intQueryOr("index", 0, math.MinInt64)
+	if err != nil {
+		return nil, err
+	}
+	id, err := h.ops.Reader.MessageIDByIndex(r.ctx, r.caller, t, index)
+	return h.clientMessageID(r, id, err)
+}
+
 func (h *messageHandlers) lastMessageID(r *request, t ops.Topic) (any, error) {
+	if err := t.RequireOneLog(); err != nil {
+		return nil, errcode.NotFound.Wrap(err) // Pulsar looks for a log of that name
+	}
 	id, err := h.ops.Reader.LastMessageID(r.ctx, r.caller, t)
 	return h.clientMessageID(r, id, err)
 }

@@ -36,6 +36,8 @@ func (l policyLevel) routes() []route {
 		on(get+l.path+"/properties", tenantAdmin, show(l.read, func(p policy.Policies) any { return nonNilMap(p.Properties) })),
 		on(put+l.path+"/properties", tenantAdmin, l.putProperties, l.traits...),
 		on(del+l.path+"/properties", tenantAdmin, l.removeProperties, l.traits...),
+		on(get+del+l.path+"/entryFilters", tenantAdmin, show(l.read, neverSet), notAudited),
+		on(post+l.path+"/entryFilters", tenantAdmin, with(l.read, refusePolicy(errNoEntryFilters))),
 	}
 	for _, spec := range policy.Specs(l.level) {
 		path := l.path + "/" + spec.Path
@@ -68,6 +70,16 @@ func (l policyLevel) routes() []route {
 	return all
 }
 
+var errNoEntryFilters = errcode.Malformed.Errorf("no entry filter is installed: those are Java plugins, which Geminga cannot load")
+
+// neverSet and refusePolicy serve a policy that cannot be set, as Pulsar does one whose plugin it lacks. Tools that read or
+// remove every policy then work.
+func neverSet(policy.Policies) any { return nil }
+
+func refusePolicy(reason error) func(*request, policy.Policies) (any, error) {
+	return func(*request, policy.Policies) (any, error) { return nil, reason }
+}
+
 // get answers 204 for a policy that is not set.
 func (l policyLevel) get(r *request, spec policy.Spec) (any, error) {
 	p, err := l.read(r)
@@ -96,6 +108,8 @@ func (l policyLevel) change(r *request, spec policy.Spec) error {
 func (r *request) policyValue(spec policy.Spec, level policy.Level) (value json.RawMessage, err error) {
 	switch {
 	case r.Method == http.MethodDelete:
+	case spec.TrueWithoutBody && r.hasNoBody():
+		return json.RawMessage("true"), nil
 	case spec.InQueryAs != "" && r.query.Has(spec.Name):
 		n, err := parseInt(r.query.Get(spec.Name), spec.Name+", "+spec.InQueryAs+",", math.MinInt64)
 		return strconv.AppendInt(nil, n, 10), err
@@ -190,6 +204,9 @@ type topicPolicyHandlers struct{ *services }
 func (h *topicPolicyHandlers) routes() []route {
 	level := policyLevel{level: policy.TopicLevel, path: ops.TopicPath, read: h.read, write: h.write, traits: []trait{notAudited}}
 	return append(level.routes(),
+		on(del+ops.TopicPath+"/policies", tenantAdmin, h.removeAll, notAudited),
+		on(get+del+ops.TopicPath+"/shadowTopics", tenantAdmin, show(h.read, neverSet), notAudited),
+		on(put+ops.TopicPath+"/shadowTopics", tenantAdmin, with(h.read, refusePolicy(errNoShadowTopics))),
 		on(get+consoleTopicPath+"/policies", tenantAdmin, h.explainPolicies),
 		on(get+consoleTopicPath+"/history", tenantAdmin, with(h.findTopic, h.getHistory)),
 	)
@@ -234,6 +251,10 @@ func (h *topicPolicyHandlers) read(r *request) (policy.Policies, error) {
 }
 
 func (h *topicPolicyHandlers) write(r *request, change policy.Values) error {
+	return h.writeScope(r, r.boolQuery("isGlobal"), change)
+}
+
+func (h *topicPolicyHandlers) writeScope(r *request, global bool, change policy.Values) error {
 	name, own, err := h.ownPolicies(r)
 	if err != nil {
 		return err
@@ -241,7 +262,6 @@ func (h *topicPolicyHandlers) write(r *request, change policy.Values) error {
 	if parent, index := name.Partition(); index >= 0 {
 		return errcode.Invalid.Errorf("a partition has the policies of its topic: set them on %s", parent)
 	}
-	global := r.boolQuery("isGlobal")
 	if change, err = change.Checked(policy.TopicLevel, own.Scope(global).Policies()); err != nil || len(change) == 0 {
 		return err
 	}
@@ -252,6 +272,53 @@ func (h *topicPolicyHandlers) write(r *request, change policy.Values) error {
 		}
 	}
 	return h.Events.Write(r.ctx, events.Change{Topic: name, Global: global, Values: change, By: r.role()})
+}
+
+// removeAll removes a topic's policies, and leaves its properties. The global ones go first, or they would apply here meanwhile.
+func (h *topicPolicyHandlers) removeAll(r *request) (any, error) {
+	_, own, err := h.ownPolicies(r)
+	for _, global := range []bool{true, false} {
+		p := own.Scope(global).Policies()
+		p.Properties = nil
+		change := p.Values()
+		for name := range change {
+			change[name] = nil
+		}
+		if err == nil {
+			err = h.writeScope(r, global, change)
+		}
+	}
+	return nil, err
+}
+
+// subscriptionRoutes serve the dispatch rate of one subscription, which need not exist. Clients escape its name only
+// once in this path.
+func (h *topicPolicyHandlers) subscriptionRoutes() []route {
+	const path = ops.TopicPath + "/{subscription}/dispatchRate"
+	return []route{
+		on(get+path, tenantAdmin, with(h.read, getSubscriptionRate)),
+		on(post+del+path, tenantAdmin, h.changeSubscriptionRate, notAudited),
+	}
+}
+
+func getSubscriptionRate(r *request, p policy.Policies) (any, error) {
+	values := p.Values()
+	if own, set := values[policy.SubscriptionRatePrefix+r.pathValues["subscription"]]; set {
+		return own, nil
+	} else if common, set := values[policy.SubscriptionRatePolicy]; set && r.boolQuery("applied") {
+		return common, nil
+	}
+	return nil, nil
+}
+
+func (h *topicPolicyHandlers) changeSubscriptionRate(r *request) (any, error) {
+	name := r.pathValues["subscription"]
+	common := slices.IndexFunc(namespaceSpecs, func(spec policy.Spec) bool { return spec.Name == policy.SubscriptionRatePolicy })
+	value, err := r.policyValue(namespaceSpecs[common], policy.TopicLevel)
+	if err := cmp.Or(errcode.Invalid.Wrap(names.CheckSubscription(name)), err); err != nil {
+		return nil, err
+	}
+	return nil, h.write(r, policy.Values{policy.SubscriptionRatePrefix + name: value})
 }
 
 type levelValue struct {

@@ -112,6 +112,6 @@ func TestRefusalsCountRightAndNameTheCommandAndTheRoute(t *testing.T) {
 	r.publish("acme/shop/wide")
 	r.expect("DELETE "+orders, "", http.StatusPreconditionFailed, "has 1 producer and 0 consumers")
 	r.expect("DELETE "+wide+"/partitions", "", http.StatusPreconditionFailed, "has 1 producer and 0 consumers: close them, or use --force (force=true)")
-	r.expect("DELETE "+wide, "", http.StatusConflict, "use delete-partitioned-topic (DELETE .../partitions)")
+	r.expect("DELETE "+wide, "", http.StatusConflict, "please call delete-partitioned-topic (DELETE .../partitions)")
 	r.expect("POST "+wide+"/terminate", "", http.StatusMethodNotAllowed, "use partitioned-terminate (POST .../terminate/partitions)")
 }

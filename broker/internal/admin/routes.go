@@ -77,6 +77,9 @@ func brokerRoutes(s *services) []route {
 		(&statsHandlers{s}).routes(),
 		(&subscriptionHandlers{s}).routes(),
 		(&messageHandlers{s}).routes(),
+		(&backlogHandlers{s}).routes(),
+		// These go after a topic's own, since their paths start with a subscription's name.
+		(&topicPolicyHandlers{s}).subscriptionRoutes(),
 		(&schemaHandlers{s}).routes(),
 		// These go after a namespace's own, since a tenant may have a namespace named antiAffinity.
 		(&hintHandlers{s}).routes(),

@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"bytes"
 	"math"
 
 	"github.com/geminga-mq/geminga/broker/internal/ops"
@@ -20,6 +21,8 @@ func (h *subscriptionHandlers) routes() []route {
 		on(ops.SubscriptionsRoute, mayConsume, with(h.findTopic, h.list)),
 		on(ops.SubscribeRoute, mayConsume, with(named, h.create), notAudited),
 		on(ops.UnsubscribeRoute, mayConsume, with(named, h.delete), auditedForSubscription),
+		on(ops.PropertiesRoute, mayConsume, report(named, h.ops.Reader.Properties)),
+		on(ops.SetPropertiesRoute, mayConsume, performWith(named, (*request).properties, do.SetProperties), notAudited),
 		on(ops.ReplicatedRoute, mayConsume, report(named, h.ops.Reader.Replicated)),
 		on(ops.SetReplicatedRoute, mayConsume, performWith(named, (*request).replicated, do.SetReplicated), auditedForSubscription),
 
@@ -54,11 +57,19 @@ func positionObject(p *storage.Position) jsonObject {
 
 func (h *subscriptionHandlers) create(r *request, s ops.Subscription) (any, error) {
 	start := topic.Latest
-	if err := r.decodeObject(positionObject(&start)); err != nil {
+	var properties map[string]string
+	known := positionObject(&start)
+	known["properties"] = &properties
+	if bytes.HasPrefix(bytes.TrimSpace(r.body), []byte(`"`)) {
+		var named bool
+		if start, named = map[string]storage.Position{"earliest": topic.Earliest, "latest": topic.Latest}[r.text()]; !named {
+			return nil, errcode.Malformed.Errorf(`a subscription starts at "earliest", "latest" or a message id, not at %.50q`, r.text())
+		}
+	} else if err := r.decodeObject(known); err != nil {
 		return nil, err
 	}
 	start, _ = start.SplitFailoverEpoch()
-	return nil, h.ops.Subscriptions.Create(r.ctx, r.caller, s, start, r.boolQuery("replicated"))
+	return nil, h.ops.Subscriptions.Create(r.ctx, r.caller, s, start, properties, r.boolQuery("replicated"))
 }
 
 func (h *subscriptionHandlers) delete(r *request, s ops.Subscription) (any, error) {
@@ -68,6 +79,12 @@ func (h *subscriptionHandlers) delete(r *request, s ops.Subscription) (any, erro
 func (r *request) replicated() (on bool, err error) {
 	err = r.decode(&on, "true")
 	return on, err
+}
+
+// properties takes an absent body for none, which is how the Java client clears them.
+func (r *request) properties() (properties map[string]string, err error) {
+	err = r.decodeIfGiven(&properties, `{"owner": "billing"}`)
+	return properties, err
 }
 
 // lastToSkip lets another node say where to stop.

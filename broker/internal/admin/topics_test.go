@@ -50,9 +50,9 @@ func TestAPartitionedTopicsLife(t *testing.T) {
 	topics, name := r.Topics(), topicName(t, "acme/shop/orders")
 	must(t, topics.Create(name, 2), r.Subscriptions().Create(name, "audit", utils.Latest), topics.Update(name, 3))
 	refused(t, topics.Create(name, 0), http.StatusConflict)
-	refused(t, topics.Update(name, 2), http.StatusPreconditionFailed)
+	refused(t, topics.Update(name, 2), http.StatusUnprocessableEntity)
 	r.expect("GET "+orders+"/stats", "", http.StatusNotFound, "partitioned-stats")
-	r.expect("GET "+orders+"/partitions", "", http.StatusOK, `{"partitions":3}`)
+	r.expect("GET "+orders+"/partitions", "", http.StatusOK, `{"partitions":3,"deleted":false}`)
 	namespace, err := utils.GetNamespaceName("acme/shop")
 	must(t, err)
 	if partitioned, all, err := topics.List(*namespace); err != nil || len(partitioned) != 1 || len(all) != 3 {
@@ -90,7 +90,7 @@ func TestLookupsAndHealth(t *testing.T) {
 	if got, err := r.Brokers().GetActiveBrokers("a"); err != nil || len(got) != 1 || !strings.HasSuffix(r.self.HTTP, "//"+got[0]) {
 		t.Errorf("got %v, %v", got, err)
 	}
-	r.expect("GET "+orders+"/partitions?checkAllowAutoCreation=true", "", http.StatusOK, `{"partitions":0}`)
+	r.expect("GET "+orders+"/partitions?checkAllowAutoCreation=true", "", http.StatusOK, `{"partitions":0,"deleted":false}`)
 	r.expect("GET /metrics", "", http.StatusOK, "geminga_geo_link_up")
 	r.expect("GET /metrics/", "", http.StatusOK, "geminga_geo_link_up")
 

@@ -253,6 +253,8 @@ func (c *client) handle(frame wire.Frame) error {
 		return decodeAndHandle(frame, c.consumers.unsubscribe)
 	case pb.Kind_CLOSE_CONSUMER:
 		return decodeAndHandle(frame, c.consumers.closeConsumer)
+	case pb.Kind_CONSUMER_STATS:
+		return decodeAndHandle(frame, c.consumers.consumerStats)
 	case pb.Kind_SEEK:
 		return decodeAndHandle(frame, c.consumers.seek)
 	case pb.Kind_GET_LAST_MESSAGE_ID:

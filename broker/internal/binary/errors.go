@@ -57,10 +57,7 @@ func (c *conn) errorReplier(reply pb.Kind, request uint64) func(error) {
 
 // refuseUnsupported answers a command of a feature that is not implemented. Any other is an error.
 func (c *conn) refuseUnsupported(frame wire.Frame) error {
-	reply, refusal := pb.Kind_ERROR, errTransactions
 	switch frame.Kind {
-	case pb.Kind_CONSUMER_STATS:
-		reply, refusal = pb.Kind_CONSUMER_STATS_RESPONSE, notSupported("consumer statistics outside the admin API are")
 	case pb.Kind_TC_CLIENT_CONNECT_REQUEST, pb.Kind_NEW_TXN, pb.Kind_ADD_PARTITION_TO_TXN, pb.Kind_ADD_SUBSCRIPTION_TO_TXN,
 		pb.Kind_END_TXN, pb.Kind_END_TXN_ON_PARTITION, pb.Kind_END_TXN_ON_SUBSCRIPTION:
 	default:
@@ -68,6 +65,6 @@ func (c *conn) refuseUnsupported(frame wire.Frame) error {
 	}
 	// They all start with their request id.
 	return decodeAndHandle(frame, func(command *pb.Request) {
-		c.errorReplier(reply, command.GetRequest())(fmt.Errorf("%v: %w", frame.Kind, refusal))
+		c.fail(command.GetRequest(), fmt.Errorf("%v: %w", frame.Kind, errTransactions))
 	})
 }

@@ -254,6 +254,7 @@ func (s *Server) shedSlowReaders() {
 
 func (s *Server) Collectors() []prometheus.Collector {
 	return []prometheus.Collector{
+		prom.Gauge("pulsar_active_connections", "Open connections of the binary protocol.", func() int { return len(s.connected()) }),
 		prom.Gauge("geminga_publish_buffer_bytes", "Size of the messages that were received and are not yet durable.", s.publishBudget.inUse),
 		prom.Gauge("geminga_delivery_buffer_bytes", "Memory set aside for what clients' sockets have yet to take.", func() int {
 			used, _ := s.deliveryCredit.state()

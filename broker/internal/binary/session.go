@@ -162,7 +162,13 @@ func (s *session) authorize(ctx context.Context, p requiredPermission) error {
 	if err := s.server.options.Catalog.Refresh(ctx); err != nil {
 		return err
 	}
-	return s.checkPermission(p)
+	err := s.checkPermission(p)
+	if tenant := p.topic.Namespace.Tenant; err != nil && s.server.options.Auth.RevealsMissingTenants() {
+		if _, exists := s.server.options.Catalog.Tenants.Get(tenant); !exists {
+			return errcode.NotFound.Errorf("tenant %s does not exist", tenant)
+		}
+	}
+	return err
 }
 
 // requiredPermission is what a command needs of its client. It reads only names, never

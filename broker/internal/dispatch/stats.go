@@ -3,6 +3,8 @@ package dispatch
 import (
 	"sync"
 	"time"
+
+	"github.com/geminga-mq/geminga/broker/internal/throttle"
 )
 
 // traffic has a meter for each kind of message that a subscription or a consumer counts.
@@ -37,6 +39,7 @@ type Stats struct {
 	Delayed          int64   // entries that are held back until their time
 	Keys             Keys    // how the consumers share keys, without any ranges
 	Consumers        []ConsumerStats
+	Throttled        throttle.Pauses // by its own rate
 }
 
 type ConsumerStats struct {
@@ -61,19 +64,32 @@ func (s *Subscription) Stats(now time.Time) Stats {
 	s.wakePump() // for what that has found to be due
 	stats := Stats{
 		Delayed: int64(s.core.delayed.waiting.GetCardinality()),
-		Traffic: s.traffic.read(now), Mode: s.core.mode, Blocked: s.core.blocked,
+		Traffic: s.traffic.read(now), Mode: s.core.mode, Blocked: s.core.blocked, Throttled: s.rate.Pauses(),
 		Expired: s.dropped[Expired].Read(now), Evicted: s.dropped[Evicted].Read(now),
 	}
 	for _, m := range s.core.members {
-		stats.Consumers = append(stats.Consumers, ConsumerStats{
-			Traffic: m.consumer.traffic.read(now), Name: m.name, Client: m.consumer.Client,
-			Active: m == s.core.active, Permits: m.permits, Unacked: m.unacked, Blocked: m.blocked, Drained: m.drainedSlots,
-		})
+		stats.Consumers = append(stats.Consumers, m.consumer.stats(now))
 	}
 	if len(s.core.ranges) > 0 {
 		s.core.describeKeys(&stats)
 	}
 	return stats
+}
+
+// Stats describes the consumer, but for its keys, and what its subscription has lost to a time to live.
+func (c *Consumer) Stats(now time.Time) (_ ConsumerStats, expired Reading) {
+	c.sub.mu.Lock()
+	defer c.sub.mu.Unlock()
+	return c.stats(now), c.sub.dropped[Expired].Read(now)
+}
+
+// stats is called with sub.mu held.
+func (c *Consumer) stats(now time.Time) ConsumerStats {
+	m := &c.member
+	return ConsumerStats{
+		Traffic: c.traffic.read(now), Name: m.name, Client: c.Client,
+		Active: m == c.sub.core.active, Permits: m.permits, Unacked: m.unacked, Blocked: m.blocked, Drained: m.drainedSlots,
+	}
 }
 
 func (c *core) describeKeys(stats *Stats) {

@@ -35,7 +35,7 @@ type Deletes struct {
 // namespace that it no longer serves, and this is how an admin removes them.
 func (o *Deletes) Topic(ctx context.Context, caller adminrpc.Caller, name names.Topic, force bool) (pending []string, _ error) {
 	if err := o.reader.Require(ctx, name); errcode.Of(err) == errcode.NotFound && o.Catalog.Partitions.Count(name) > 0 {
-		return nil, errcode.Conflict.Errorf("topic %s is partitioned: use delete-partitioned-topic (DELETE .../partitions)", name)
+		return nil, errcode.Conflict.Errorf("topic %s is partitioned: please call delete-partitioned-topic (DELETE .../partitions)", name) // programs compare these words
 	} else if err != nil {
 		return nil, err
 	}
@@ -70,6 +70,9 @@ func (o *Deletes) removeLogs(ctx context.Context, caller adminrpc.Caller, topics
 // PartitionedTopic deletes a topic and its partitions.
 func (o *Deletes) PartitionedTopic(ctx context.Context, caller adminrpc.Caller, t Topic, force bool) (pending []string, _ error) {
 	err := t.RequirePartitions()
+	if errcode.Of(err) == errcode.NotFound && o.reader.Require(ctx, t.Name) == nil {
+		return nil, errcode.Conflict.Errorf("topic %s has no partitions. Instead of calling delete-partitioned-topic please call delete", t.Name) // programs compare this sentence
+	}
 	if err == nil && !force {
 		err = o.reader.checkStats(ctx, caller, t, checkUnused) // a refusal must not come after some partitions are gone
 	}

@@ -86,8 +86,11 @@ func (t Topic) Logs() []names.Topic {
 }
 
 func (t Topic) RequirePartitions() error {
+	if parent, index := t.Name.Partition(); index >= 0 && t.Partitions == 0 {
+		return errcode.Invalid.Errorf("the name of a partitioned topic should not contain '-partition-': %s is a partition of %s", t.Name, parent)
+	}
 	if t.Partitions == 0 {
-		return errcode.NotFound.Errorf("there is no partitioned topic %s", t.Name)
+		return errcode.NotFound.Errorf("topic %s not found: there is no partitioned topic of that name", t.Name)
 	}
 	return nil
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/internal/version"
 )
 
 // Patterns of the admin API's paths.
@@ -34,24 +35,30 @@ const (
 	CompactRoute       = "PUT " + TopicPath + "/compaction"
 	DropCompactedRoute = "DELETE " + TopicPath + "/compaction"
 	GiveUpRoute        = "POST " + TopicPath + "/lostEntries"
+	TrimRoute          = "POST " + TopicPath + "/trim"
 
-	StatsRoute         = "GET " + TopicPath + "/stats"
-	InternalStatsRoute = "GET " + TopicPath + "/internalStats"
-	CompactionRoute    = "GET " + TopicPath + "/compaction"
-	LostEntriesRoute   = "GET " + TopicPath + "/lostEntries"
-	SubscriptionsRoute = "GET " + TopicPath + "/subscriptions"
-	ReplicatedRoute    = "GET " + SubscriptionPath + "/replicatedSubscriptionStatus"
+	StatsRoute          = "GET " + TopicPath + "/stats"
+	InternalStatsRoute  = "GET " + TopicPath + "/internalStats"
+	CompactionRoute     = "GET " + TopicPath + "/compaction"
+	LostEntriesRoute    = "GET " + TopicPath + "/lostEntries"
+	SubscriptionsRoute  = "GET " + TopicPath + "/subscriptions"
+	ReplicatedRoute     = "GET " + SubscriptionPath + "/replicatedSubscriptionStatus"
+	PropertiesRoute     = "GET " + SubscriptionPath + "/properties"
+	BacklogSizeRoute    = "PUT " + TopicPath + "/backlogSize"
+	AnalyzeBacklogRoute = "POST " + SubscriptionPath + "/analyzeBacklog"
 
-	PeekRoute          = "GET " + SubscriptionPath + "/position/{count}"
-	MessageAtRoute     = "GET " + TopicPath + "/ledger/{ledger}/entry/{entry}"
-	ExamineRoute       = "GET " + TopicPath + "/examinemessage"
-	MessageIDAtRoute   = "GET " + TopicPath + "/messageid/{time}"
-	LastMessageIDRoute = "GET " + TopicPath + "/lastMessageId"
-	ScanRoute          = "GET " + TopicPath + "/entries"
+	PeekRoute             = "GET " + SubscriptionPath + "/position/{count}"
+	MessageAtRoute        = "GET " + TopicPath + "/ledger/{ledger}/entry/{entry}"
+	ExamineRoute          = "GET " + TopicPath + "/examinemessage"
+	MessageIDAtRoute      = "GET " + TopicPath + "/messageid/{time}"
+	MessageIDByIndexRoute = "GET " + TopicPath + "/getMessageIdByIndex"
+	LastMessageIDRoute    = "GET " + TopicPath + "/lastMessageId"
+	ScanRoute             = "GET " + TopicPath + "/entries"
 
 	SubscribeRoute     = "PUT " + SubscriptionPath
 	UnsubscribeRoute   = "DELETE " + SubscriptionPath
 	SetReplicatedRoute = "POST " + SubscriptionPath + "/replicatedSubscriptionStatus"
+	SetPropertiesRoute = "PUT " + SubscriptionPath + "/properties"
 	SkipThroughRoute   = "POST " + SubscriptionPath + "/skip_all"
 	ExpireOlderRoute   = "POST " + SubscriptionPath + "/expireMessages/{seconds}"
 	ExpireThroughRoute = "POST " + SubscriptionPath + "/expireMessages"
@@ -66,6 +73,8 @@ const (
 type ownerCall struct {
 	route string
 	body  any
+	// newFeature names what the call is for, if a node of version 1 cannot answer it.
+	newFeature string
 }
 
 var placeholder = regexp.MustCompile(`\{\w+\}`)
@@ -95,6 +104,11 @@ func (c ownerCall) withBody(body any) ownerCall {
 	return c
 }
 
+func (c ownerCall) sinceV2(feature string) ownerCall {
+	c.newFeature = feature
+	return c
+}
+
 // on returns the method and the URI of the call for a topic.
 func (c ownerCall) on(name names.Topic) string {
 	return strings.Replace(c.route, TopicPath, "/admin/v2/"+name.Path(), 1)
@@ -103,6 +117,11 @@ func (c ownerCall) on(name names.Topic) string {
 // atOwner calls here if this node owns the topic, and otherwise forwards the call to the owner. If the topic moves
 // meanwhile, it retries at the new owner.
 func atOwner[T any](ctx context.Context, o *Options, caller adminrpc.Caller, name names.Topic, c ownerCall, here func() (T, error)) (result T, err error) {
+	if c.newFeature != "" {
+		if err := version.Require(o.Node.RegionVersion(), version.V2, c.newFeature); err != nil {
+			return result, err
+		}
+	}
 	unanswered := false
 	err = adminrpc.Retry(ctx, caller, func() error {
 		owner, lease, err := o.Ownership.Locate(ctx, name.Namespace.String(), name.String())

@@ -5,6 +5,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/geminga-mq/geminga/broker/adminapi"
@@ -37,11 +38,22 @@ func (r *Reader) Require(ctx context.Context, name names.Topic) error {
 	if exists, err := r.Lookup.Exists(ctx, name); exists || err != nil {
 		return err
 	}
-	return errcode.NotFound.Errorf("topic %s does not exist", name)
+	return errcode.NotFound.Errorf("topic %s not found: it does not exist in this region", name) // programs look for "not found"
 }
 
 func (r *Reader) Stats(ctx context.Context, caller adminrpc.Caller, name names.Topic) (stats.Topic, error) {
 	return withTopic(ctx, r.Options, caller, name, call(StatsRoute), func(t *topic.Topic) (stats.Topic, error) { return stats.Of(t), nil })
+}
+
+// FullStats is Stats with the owner's name, and all that [stats.Full] adds.
+func (r *Reader) FullStats(ctx context.Context, caller adminrpc.Caller, name names.Topic, publishTimes bool) (stats.Topic, error) {
+	c := call(StatsRoute).withQuery("getEarliestTimeInBacklog=%t", publishTimes)
+	return withTopic(ctx, r.Options, caller, name, c, func(t *topic.Topic) (stats.Topic, error) {
+		found, err := stats.Full(ctx, t, publishTimes)
+		self := r.Node.Self()
+		_, found.OwnerBroker, _ = strings.Cut(cmp.Or(self.HTTP, self.HTTPS), "://")
+		return found, err
+	})
 }
 
 func (r *Reader) checkStats(ctx context.Context, caller adminrpc.Caller, t Topic, test func(names.Topic, stats.Topic) error) error {
@@ -72,13 +84,24 @@ func (r *Reader) Subscriptions(ctx context.Context, caller adminrpc.Caller, t To
 
 // Replicated says whether a subscription is replicated, by the full name of each partition that has it.
 func (r *Reader) Replicated(ctx context.Context, caller adminrpc.Caller, s Subscription) (map[string]bool, error) {
+	return mergeOfPartitions(ctx, r.Options, caller, s, call(ReplicatedRoute, s.Name), func(t *topic.Topic) (map[string]bool, error) {
+		on, err := t.Subscriptions().Replicated(s.Name)
+		return map[string]bool{t.Name().String(): on}, err
+	})
+}
+
+// Properties returns those that a subscription has on any partition.
+func (r *Reader) Properties(ctx context.Context, caller adminrpc.Caller, s Subscription) (map[string]string, error) {
+	c := call(PropertiesRoute, s.Name).sinceV2("reading a subscription's properties")
+	return mergeOfPartitions(ctx, r.Options, caller, s, c, func(t *topic.Topic) (map[string]string, error) { return t.Subscriptions().Properties(s.Name) })
+}
+
+// mergeOfPartitions asks each partition that has a subscription for a map, and returns them as one.
+func mergeOfPartitions[V any](ctx context.Context, o *Options, caller adminrpc.Caller, s Subscription, c ownerCall, work func(*topic.Topic) (map[string]V, error)) (map[string]V, error) {
 	var mu sync.Mutex
-	all := map[string]bool{}
+	all := map[string]V{}
 	return all, s.Topic.onPartitions(errcode.NotFound, func(name names.Topic) error {
-		one, err := withTopic(ctx, r.Options, caller, name, call(ReplicatedRoute, s.Name), func(t *topic.Topic) (map[string]bool, error) {
-			on, err := t.Subscriptions().Replicated(s.Name)
-			return map[string]bool{name.String(): on}, err
-		})
+		one, err := withTopic(ctx, o, caller, name, c, work)
 		if err == nil {
 			mu.Lock()
 			defer mu.Unlock()
@@ -139,6 +162,26 @@ func (r *Reader) Examine(ctx context.Context, caller adminrpc.Caller, t Topic, n
 func (r *Reader) MessageIDAt(ctx context.Context, caller adminrpc.Caller, t Topic, millis int64) (topic.MessageID, error) {
 	c := call(MessageIDAtRoute, millis)
 	return withOneLog(ctx, r.Options, caller, t, c, func(t *topic.Topic) (topic.MessageID, error) { return t.Messages().MessageIDAt(ctx, millis) })
+}
+
+// MessageIDByIndex finds a message by how many came before it in this region.
+func (r *Reader) MessageIDByIndex(ctx context.Context, caller adminrpc.Caller, t Topic, index int64) (topic.MessageID, error) {
+	c := call(MessageIDByIndexRoute).withQuery("index=%d", index).sinceV2("finding a message by its index")
+	return withOneLog(ctx, r.Options, caller, t, c, func(t *topic.Topic) (topic.MessageID, error) { return t.Messages().MessageIDByIndex(ctx, index) })
+}
+
+// BacklogSize estimates the bytes that follow a message.
+func (r *Reader) BacklogSize(ctx context.Context, caller adminrpc.Caller, t Topic, after storage.Position) (int64, error) {
+	c := call(BacklogSizeRoute).withBody(positionBody(after)).sinceV2("measuring a backlog from a message")
+	return withOneLog(ctx, r.Options, caller, t, c, func(t *topic.Topic) (int64, error) { return t.Messages().BytesAfter(ctx, after) })
+}
+
+// AnalyzeBacklog counts a subscription's unacked entries and messages, from a message on.
+func (r *Reader) AnalyzeBacklog(ctx context.Context, caller adminrpc.Caller, s Subscription, from topic.Target) (topic.BacklogAnalysis, error) {
+	c := call(AnalyzeBacklogRoute, s.Name).withBody(targetBody(from)).sinceV2("analyzing a backlog")
+	return withOneLog(ctx, r.Options, caller, s.Topic, c, func(t *topic.Topic) (topic.BacklogAnalysis, error) {
+		return t.Subscriptions().AnalyzeBacklog(ctx, s.Name, from)
+	})
 }
 
 func (r *Reader) LastMessageID(ctx context.Context, caller adminrpc.Caller, t Topic) (topic.MessageID, error) {

@@ -20,7 +20,10 @@ type Subscriptions struct {
 }
 
 // Create makes the topic too, as subscribing would.
-func (o *Subscriptions) Create(ctx context.Context, caller adminrpc.Caller, s Subscription, start storage.Position, replicated bool) (err error) {
+func (o *Subscriptions) Create(ctx context.Context, caller adminrpc.Caller, s Subscription, start storage.Position, properties map[string]string, replicated bool) (err error) {
+	if err := topic.CheckProperties(errcode.Invalid, "subscription", properties); err != nil {
+		return err // before the topic is made
+	}
 	s.Topic.Partitions, err = o.Lookup.Partitions(ctx, s.Topic.Name, !caller.Forwarded)
 	if err != nil {
 		return err
@@ -28,13 +31,18 @@ func (o *Subscriptions) Create(ctx context.Context, caller adminrpc.Caller, s Su
 	if s.Topic.Partitions > 1 && start != topic.Latest && start != topic.Earliest {
 		return errcode.Invalid.Errorf("a message id belongs to one partition: start at the earliest or the latest, or name the partition")
 	}
+	body := positionBody(start)
+	c := call(SubscribeRoute, s.Name).withBody(body)
+	if len(properties) > 0 {
+		body["properties"], c = properties, c.sinceV2("making a subscription with properties")
+	}
 	return s.Topic.onPartitions(errcode.Exists, func(name names.Topic) error {
-		err := doAtOwner(ctx, o.Options, caller, name, call(SubscribeRoute, s.Name).withBody(positionBody(start)), func() error {
+		err := doAtOwner(ctx, o.Options, caller, name, c, func() error {
 			t, err := o.Topics.OpenForClient(ctx, name, true)
 			if err != nil {
 				return err
 			}
-			return t.Subscriptions().Create(ctx, s.Name, start, nil)
+			return t.Subscriptions().Create(ctx, s.Name, start, properties)
 		})
 		if err == nil && replicated {
 			err = o.SetReplicated(ctx, caller, Subscription{Topic{Name: name}, s.Name}, true)
@@ -45,6 +53,12 @@ func (o *Subscriptions) Create(ctx context.Context, caller adminrpc.Caller, s Su
 
 func positionBody(p storage.Position) map[string]any {
 	return map[string]any{"ledgerId": p.Ledger, "entryId": p.Entry}
+}
+
+func targetBody(to topic.Target) map[string]any {
+	body := positionBody(to.Position)
+	body["batchIndex"], body["excluded"] = to.BatchIndex, to.Excluded
+	return body
 }
 
 // Delete refuses a subscription that has consumers, unless it is forced.
@@ -74,6 +88,12 @@ func (o *Subscriptions) changeEach(ctx context.Context, caller adminrpc.Caller, 
 func (o *Subscriptions) SetReplicated(ctx context.Context, caller adminrpc.Caller, s Subscription, on bool) error {
 	c := call(SetReplicatedRoute, s.Name).withBody(on)
 	return o.changeEach(ctx, caller, s, c, func(t *topic.Topic) error { return t.Subscriptions().SetReplicated(ctx, s.Name, on) })
+}
+
+// SetProperties replaces the subscription's properties.
+func (o *Subscriptions) SetProperties(ctx context.Context, caller adminrpc.Caller, s Subscription, properties map[string]string) error {
+	c := call(SetPropertiesRoute, s.Name).withBody(properties).sinceV2("setting a subscription's properties")
+	return o.changeEach(ctx, caller, s, c, func(t *topic.Topic) error { return t.Subscriptions().SetProperties(ctx, s.Name, properties) })
 }
 
 // SkipThrough acks everything up to a position, which may be [topic.Latest].
@@ -133,9 +153,7 @@ func (o *Subscriptions) move(ctx context.Context, caller adminrpc.Caller, s Subs
 	if err := s.Topic.RequireOneLog(); err != nil && to.Position != topic.Earliest && to.Position != topic.Latest {
 		return err
 	}
-	body := positionBody(to.Position)
-	body["batchIndex"], body["excluded"] = to.BatchIndex, to.Excluded
-	return o.changeEach(ctx, caller, s, call(route, s.Name).withBody(body), work)
+	return o.changeEach(ctx, caller, s, call(route, s.Name).withBody(targetBody(to)), work)
 }
 
 func (o *Subscriptions) ResetToTime(ctx context.Context, caller adminrpc.Caller, s Subscription, millis int64) error {

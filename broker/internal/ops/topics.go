@@ -59,8 +59,13 @@ func (o *Topics) CreatePartitioned(ctx context.Context, t Topic, count int) erro
 // Grow raises the partition count. If the first partition has durable subscriptions, it loads the new partitions at
 // once, so that they inherit them, and waits until the replicated ones are replicated there too.
 func (o *Topics) Grow(ctx context.Context, caller adminrpc.Caller, t Topic, count int) error {
-	if err := t.RequirePartitions(); err != nil {
+	if err := t.RequirePartitions(); errcode.Of(err) == errcode.NotFound {
+		return errcode.Conflict.Wrap(err)
+	} else if err != nil {
 		return err
+	}
+	if count < t.Partitions {
+		return errcode.Unprocessable.Errorf("topic %s has %s, and the number cannot be lowered to %d", t.Name, words.Plural(t.Partitions, "partition", "partitions"), count)
 	}
 	first, err := o.reader.Stats(ctx, caller, t.Name.WithPartition(0))
 	if err != nil {
@@ -112,6 +117,15 @@ func (o *Topics) awaitReplicated(ctx context.Context, caller adminrpc.Caller, s 
 	})
 }
 
+// CreateMissedPartitions makes the log of each partition that has none, with the subscriptions that it inherits.
+func (o *Topics) CreateMissedPartitions(ctx context.Context, caller adminrpc.Caller, t Topic) error {
+	if err := t.RequirePartitions(); err != nil {
+		return err
+	}
+	_, err := o.reader.Subscriptions(ctx, caller, t) // asking loads each
+	return err
+}
+
 // Unload closes a topic, so that its clients attach again.
 func (o *Topics) Unload(ctx context.Context, caller adminrpc.Caller, t Topic) error {
 	return tasks.All(t.Logs(), func(name names.Topic) error {
@@ -127,19 +141,23 @@ func (o *Topics) Terminate(ctx context.Context, caller adminrpc.Caller, t Topic,
 }
 
 func (o *Topics) Truncate(ctx context.Context, caller adminrpc.Caller, t Topic) error {
-	return o.changeEach(ctx, caller, t, TruncateRoute, func(t *topic.Topic) error { return t.Truncate(ctx) })
+	return o.changeEach(ctx, caller, t, call(TruncateRoute), func(t *topic.Topic) error { return t.Truncate(ctx) })
+}
+
+func (o *Topics) Trim(ctx context.Context, caller adminrpc.Caller, t Topic) error {
+	return o.changeEach(ctx, caller, t, call(TrimRoute).sinceV2("trimming on request"), func(t *topic.Topic) error { return t.Trim(ctx) })
 }
 
 func (o *Topics) Compact(ctx context.Context, caller adminrpc.Caller, t Topic) error {
-	return o.changeEach(ctx, caller, t, CompactRoute, (*topic.Topic).Compact)
+	return o.changeEach(ctx, caller, t, call(CompactRoute), (*topic.Topic).Compact)
 }
 
 func (o *Topics) DropCompacted(ctx context.Context, caller adminrpc.Caller, t Topic) error {
-	return o.changeEach(ctx, caller, t, DropCompactedRoute, func(t *topic.Topic) error { return t.Compaction().Drop() })
+	return o.changeEach(ctx, caller, t, call(DropCompactedRoute), func(t *topic.Topic) error { return t.Compaction().Drop() })
 }
 
-func (o *Topics) changeEach(ctx context.Context, caller adminrpc.Caller, t Topic, route string, work func(*topic.Topic) error) error {
-	return tasks.All(t.Logs(), func(name names.Topic) error { return changeAtOwner(ctx, o.Options, caller, name, call(route), work) })
+func (o *Topics) changeEach(ctx context.Context, caller adminrpc.Caller, t Topic, c ownerCall, work func(*topic.Topic) error) error {
+	return tasks.All(t.Logs(), func(name names.Topic) error { return changeAtOwner(ctx, o.Options, caller, name, c, work) })
 }
 
 func (r *Reader) LostEntries(ctx context.Context, caller adminrpc.Caller, t Topic) (adminapi.LossReport, error) {

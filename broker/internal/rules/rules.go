@@ -73,6 +73,7 @@ type Rules struct {
 
 	Encrypted           bool
 	NoAutoSubscriptions bool
+	SubscriptionTypes   []string // nil allows all
 	SubscriptionExpiry  time.Duration
 	Inactive            policy.InactiveTopics
 
@@ -127,7 +128,7 @@ func (r *Rules) setLimits(p policy.Policies) {
 	r.SizeQuota, r.AgeQuota = BacklogQuota[int64]{size.Size, size.Action}, BacklogQuota[time.Duration]{age.Age, age.Action}
 
 	r.PublishRate = InboundRate{}.Limit(valueOf(p.PublishRate))
-	r.Rates = DispatchRates{valueOf(p.DispatchRate), valueOf(p.SubscriptionDispatchRate), valueOf(p.ReplicatorDispatchRate)}
+	r.Rates = DispatchRates{valueOf(p.DispatchRate), valueOf(p.SubscriptionDispatchRate), valueOf(p.ReplicatorDispatchRate), p.SubscriptionRates}
 	r.Subscription = dispatch.Limits{
 		Rate:              InboundRate{}.Limit(r.Rates.Subscription),
 		UnackedByConsumer: int64(valueOf(p.MaxUnackedPerConsumer)), Unacked: int64(valueOf(p.MaxUnackedPerSubscription)),
@@ -144,9 +145,20 @@ func (r *Rules) setLimits(p policy.Policies) {
 	r.MaxConsumersPerSubscription = valueOf(p.MaxConsumersPerSubscription)
 	r.MaxSubscriptions, r.MaxMessageSize = valueOf(p.MaxSubscriptions), valueOf(p.MaxMessageSize)
 
-	r.Encrypted = valueOf(p.EncryptionRequired)
+	r.Encrypted, r.SubscriptionTypes = valueOf(p.EncryptionRequired), p.SubscriptionTypes
 	r.NoAutoSubscriptions = p.AutoSubscriptionCreation != nil && !*p.AutoSubscriptionCreation
 	r.SubscriptionExpiry, r.Inactive = valueOf(p.SubscriptionExpiry), valueOf(p.InactiveTopics)
+}
+
+// LimitsOf returns the limits of one subscription, while the topic takes messages at some rate.
+func (r *Rules) LimitsOf(subscription string, in InboundRate) dispatch.Limits {
+	limits := r.Subscription
+	if rate, own := r.Rates.BySubscription[subscription]; own {
+		limits.Rate = in.Limit(rate)
+	} else if r.Rates.Subscription.Relative {
+		limits.Rate = in.Limit(r.Rates.Subscription)
+	}
+	return limits
 }
 
 // Equal reports whether applying one value after the other would change nothing.
@@ -207,9 +219,17 @@ func (q BacklogQuota[T]) Code() errcode.Code {
 }
 
 // DispatchRates are the policies that may be relative to the inbound rate.
-type DispatchRates struct{ Topic, Subscription, Replicator policy.Rate }
+type DispatchRates struct {
+	Topic, Subscription, Replicator policy.Rate
+	BySubscription                  map[string]policy.Rate // in place of Subscription
+}
 
 func (d DispatchRates) Relative() bool {
+	for _, rate := range d.BySubscription {
+		if rate.Relative {
+			return true
+		}
+	}
 	return d.Topic.Relative || d.Subscription.Relative || d.Replicator.Relative
 }
 

@@ -27,6 +27,11 @@ type Ledger struct {
 	Entries   int64 `json:"entries"`
 	Size      int64 `json:"size"`
 	Offloaded bool  `json:"offloaded"`
+	// Timestamp is when its last entry was written, in Unix milliseconds.
+	Timestamp int64 `json:"timestamp,omitempty"`
+	// These two are there if they were asked for, since that takes a call to each member.
+	Metadata        string `json:"metadata,omitempty"`
+	UnderReplicated *bool  `json:"underReplicated,omitempty"`
 }
 
 type Cursor struct {
@@ -57,7 +62,7 @@ func InternalOf(log *storage.Log) Internal {
 		stats.CompactedLedger = Ledger{ID: info.Ledger, Entries: info.Entries, Size: info.Bytes}
 	}
 	for _, ledger := range held.Ledgers {
-		stats.Ledgers = append(stats.Ledgers, Ledger{ID: ledger.Ledger, Entries: ledger.Entries, Size: ledger.Bytes})
+		stats.Ledgers = append(stats.Ledgers, Ledger{ID: ledger.Ledger, Entries: ledger.Entries, Size: ledger.Bytes, Timestamp: ledger.Written})
 		stats.CurrentLedgerEntries, stats.CurrentLedgerSize = ledger.Entries, ledger.Bytes
 	}
 	for _, cursor := range log.Cursors() {

@@ -1,12 +1,15 @@
 package stats
 
 import (
+	"context"
+	"fmt"
 	"iter"
 	"maps"
 	"math"
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	dto "github.com/prometheus/client_model/go"
@@ -77,13 +80,22 @@ type topicSample struct {
 	compacted           storage.CompactedInfo
 	producerNames       storage.ProducerNames
 	unsplittableBatches int64
+	writes              topic.Writes
+	wroteLately         bool
+	backlogAge          float64 // in seconds, or NaN
 }
 
-func sampleOf(t *topic.Topic) *topicSample {
+func sampleOf(ctx context.Context, t *topic.Topic) *topicSample {
 	s := &topicSample{Topic: Of(t), rules: t.Rules(), producerNames: t.Log().Producers.Names()}
 	s.unsplittableBatches = t.Producers().UnsplittableBatches()
 	_, s.compactions = t.Compaction().Stats()
 	s.compacted, _ = t.Log().Compactor.Info()
+	s.writes, s.wroteLately = t.Producers().Writes(time.Now())
+	if name, stored, err := t.OldestInBacklog(ctx); err != nil {
+		s.backlogAge = math.NaN()
+	} else if name != "" {
+		s.backlogAge = max(time.Since(stored), 0).Truncate(time.Second).Seconds()
+	}
 	return s
 }
 
@@ -127,6 +139,8 @@ var topicMetrics = []metric[topicSample]{
 	counter("pulsar_out_bytes_total", "Bytes delivered.", func(s *topicSample) int64 { return s.BytesOutCounter }),
 	gauge("pulsar_consumer_msg_ack_rate", "Acks per second.", overSubscriptions(func(s Subscription) float64 { return s.MessageAckRate })),
 	gauge("pulsar_storage_backlog_size", "Bytes from the oldest unacked entry on.", func(s *topicSample) int64 { return s.BacklogSize }),
+	gauge("pulsar_storage_backlog_age_seconds", "Age of the oldest entry that a durable subscription has not acked, or 0.",
+		func(s *topicSample) float64 { return s.backlogAge }).mergedBy(math.Max),
 	gauge("pulsar_storage_backlog_quota_limit", "The backlog quota in bytes, if there is one.",
 		func(s *topicSample) int64 { return s.rules.SizeQuota.Limit }).only(func(s *topicSample) bool { return s.rules.SizeQuota.Limit > 0 }).mergedBy(nil),
 	gauge("pulsar_storage_backlog_quota_limit_time", "The backlog quota in seconds, if there is one.",
@@ -164,6 +178,45 @@ var topicMetrics = []metric[topicSample]{
 		func(s *topicSample) uint64 { return s.ReplicationSkipped }).stored().only((*topicSample).isReplicated),
 	gauge("geminga_topic_receipts_waiting", "Receipts that wait for other regions.",
 		func(s *topicSample) int64 { return s.ReceiptsWaiting }).only((*topicSample).isReplicated),
+}
+
+// writeMetrics are Pulsar's histograms, which are gauges of the last minute. A bucket leaves out those below it.
+var writeMetrics = slices.Concat(
+	buckets("pulsar_storage_write_latency_", "that took %s to store", func(w *topic.Writes) []int64 { return w.ByLatency[:] },
+		"le_0_5 0.5 ms", "le_1 1 ms", "le_5 5 ms", "le_10 10 ms", "le_20 20 ms", "le_50 50 ms", "le_100 100 ms", "le_200 200 ms", "le_1000 1 s", "overflow"),
+	buckets("pulsar_entry_size_", "that have %s", func(w *topic.Writes) []int64 { return w.BySize[:] },
+		"le_128 128 bytes", "le_512 512 bytes", "le_1_kb 1 KiB", "le_2_kb 2 KiB", "le_4_kb 4 KiB", "le_16_kb 16 KiB", "le_100_kb 100 KiB", "le_1_mb 1 MiB", "le_overflow"),
+	[]metric[topicSample]{
+		writeGauge("pulsar_storage_write_latency_sum", "Milliseconds that the last minute's entries took to store.",
+			func(w *topic.Writes) float64 { return float64(w.Latency) / float64(time.Millisecond) }),
+		writeGauge("pulsar_entry_size_sum", "Bytes of the last minute's entries.", func(w *topic.Writes) int64 { return w.Bytes }),
+	})
+
+func writeGauge[N int64 | float64](name, help string, value func(*topic.Writes) N) metric[topicSample] {
+	return gauge(name, help, func(s *topicSample) N { return value(&s.writes) }).only(func(s *topicSample) bool { return s.wroteLately })
+}
+
+// buckets returns the gauges of a histogram's buckets, and of their count. Each is given as the end of its name, and
+// but for the last its bound.
+func buckets(prefix, measure string, counts func(*topic.Writes) []int64, endings ...string) (all []metric[topicSample]) {
+	var below string
+	for i, ending := range endings {
+		name, bound, _ := strings.Cut(ending, " ")
+		span := "over " + below + " and up to " + bound
+		if i == 0 {
+			span = "up to " + bound
+		} else if bound == "" {
+			span = "over " + below
+		}
+		help := "The last minute's entries " + fmt.Sprintf(measure, span) + "."
+		all, below = append(all, writeGauge(prefix+name, help, func(w *topic.Writes) int64 { return counts(w)[i] })), bound
+	}
+	return append(all, writeGauge(prefix+"count", "Entries that producers stored in the last minute.", func(w *topic.Writes) (sum int64) {
+		for _, count := range counts(w) {
+			sum += count
+		}
+		return sum
+	}))
 }
 
 var subscriptionMetrics = []metric[Subscription]{
@@ -308,7 +361,7 @@ func NewCollector(region string, perTopic bool, loaded func() []*topic.Topic) *C
 	c := &Collector{loaded: loaded, region: region, perTopic: perTopic}
 	c.node = addFamily(c, "pulsar_broker_", slices.Concat(topicCount, brokerMetrics))
 	c.counts = addFamily(c, "pulsar_", topicCount, "namespace")
-	c.topics = slices.Concat(addFamily(c, "pulsar_", brokerMetrics, topic...), addFamily(c, "", topicMetrics, topic...))
+	c.topics = slices.Concat(addFamily(c, "pulsar_", brokerMetrics, topic...), addFamily(c, "", slices.Concat(topicMetrics, writeMetrics), topic...))
 	c.subscriptions = addFamily(c, "", subscriptionMetrics, subscription...)
 	c.peers = addFamily(c, "", peerMetrics, slices.Concat(topic, remote)...)
 	c.acks = addFamily(c, "", ackSyncMetrics, slices.Concat(subscription, remote)...)
@@ -346,8 +399,10 @@ func (c *Collector) scrape() map[*description][]seriesValue {
 	for i := range c.node {
 		s.sums[series{desc: &c.node[i].description}] = 0
 	}
+	ctx, cancel := context.WithTimeout(context.Background(), ageTimeout)
+	defer cancel()
 	for _, t := range c.loaded() {
-		s.topic(t)
+		s.topic(ctx, t)
 	}
 	for series, sum := range s.sums {
 		s.add(series.desc, &series.labelValues, sum)
@@ -371,8 +426,8 @@ func (s *scrape) add(desc *description, at *labelValues, value float64) {
 	}
 }
 
-func (s *scrape) topic(t *topic.Topic) {
-	stats, at := sampleOf(t), labelValues{namespace: t.Name().Namespace.String(), topic: t.Name().String()}
+func (s *scrape) topic(ctx context.Context, t *topic.Topic) {
+	stats, at := sampleOf(ctx, t), labelValues{namespace: t.Name().Namespace.String(), topic: t.Name().String()}
 	s.loadedAt = t.LoadedAt().UnixNano()
 	s.node.read(s, stats, labelValues{})
 	s.counts.read(s, stats, labelValues{namespace: at.namespace})

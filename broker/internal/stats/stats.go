@@ -38,6 +38,14 @@ type Topic struct {
 	Publishers           []Publisher             `json:"publishers"`
 	Subscriptions        map[string]Subscription `json:"subscriptions"`
 	Replication          map[string]Replication  `json:"replication"`
+	OwnerBroker          string                  `json:"ownerBroker,omitempty"`
+	// The backlog quotas in bytes and in seconds, or -1.
+	QuotaSize      int64 `json:"backlogQuotaLimitSize"`
+	QuotaTime      int64 `json:"backlogQuotaLimitTime"`
+	TimesThrottled int64 `json:"publishRateLimitedTimes"`
+	BacklogTimes
+	AckedRanges
+	absentFromTopics
 	adminapi.Exposure
 	Compaction compaction.Stats `json:"compaction"`
 	// Ours: what the topic lost to a nearly full disk while it had no subscription.
@@ -45,6 +53,26 @@ type Topic struct {
 	// Ours: about what the topic takes of its node's memory, and why that keeps messages out, if it does.
 	MemoryBytes     int64  `json:"memoryBytes"`
 	BlockedOnMemory string `json:"blockedOnMemory,omitempty"`
+}
+
+// absentFromTopics and absentFromSubscriptions count what never happens here, for the tools that expect the fields.
+type absentFromTopics struct {
+	OngoingTransactions   int64 `json:"ongoingTxnCount"`
+	AbortedTransactions   int64 `json:"abortedTxnCount"`
+	CommittedTransactions int64 `json:"committedTxnCount"`
+	OffloadedSize         int64 `json:"offloadedStorageSize"`
+	LastOffloadedLedger   int64 `json:"lastOffloadLedgerId"`
+	LastOffloadSuccess    int64 `json:"lastOffloadSuccessTimeStamp"`
+	LastOffloadFailure    int64 `json:"lastOffloadFailureTimeStamp"`
+}
+
+type absentFromSubscriptions struct {
+	FilterProcessed              int64 `json:"filterProcessedMsgCount"`
+	FilterAccepted               int64 `json:"filterAcceptedMsgCount"`
+	FilterRejected               int64 `json:"filterRejectedMsgCount"`
+	FilterRescheduled            int64 `json:"filterRescheduledMsgCount"`
+	ThrottledByBrokerForMessages int64 `json:"dispatchThrottledMsgEventsByBrokerLimit"`
+	ThrottledByBrokerForBytes    int64 `json:"dispatchThrottledBytesEventsByBrokerLimit"`
 }
 
 type Client struct {
@@ -89,6 +117,15 @@ type Subscription struct {
 	BacklogSize         int64      `json:"backlogSize"`
 	AckedAhead          int64      `json:"ackedAhead"` // ours: acked entries beyond the first unacked one
 	Consumers           []Consumer `json:"consumers"`
+	// EarliestPublishTime is that of its first unacked entry, or -1. It is 0 unless it was asked for.
+	EarliestPublishTime int64 `json:"earliestMsgPublishTimeInBacklog"`
+	Durable             bool  `json:"durable"` // Pulsar gives both names
+	// How often its own rate has held it back.
+	ThrottledForMessages int64 `json:"dispatchThrottledMsgEventsBySubscriptionLimit"`
+	ThrottledForBytes    int64 `json:"dispatchThrottledBytesEventsBySubscriptionLimit"`
+	Draining
+	AckedRanges
+	absentFromSubscriptions
 
 	Properties map[string]string `json:"subscriptionProperties"`
 	// Always empty: only a key that has moved is held back, never a whole consumer.
@@ -122,17 +159,30 @@ type Consumer struct {
 	ConsumerName                 string `json:"consumerName"`
 	AvailablePermits             int64  `json:"availablePermits"`
 	BlockedConsumerOnUnackedMsgs bool   `json:"blockedConsumerOnUnackedMsgs"`
+	LastAckedTime                string `json:"lastAckedTime"`
+	LastConsumedTime             string `json:"lastConsumedTime"`
 }
 
 // Keys says which hash slots a consumer has. A slot is draining while it
 // belongs to another consumer, which waits for this one's acks.
 type Keys struct {
-	KeyHashRanges                 []string       `json:"keyHashRanges,omitempty"`
-	KeyHashRangeArrays            [][2]int32     `json:"keyHashRangeArrays,omitempty"`
-	DrainingHashesCount           int            `json:"drainingHashesCount"`
-	DrainingHashesClearedTotal    int64          `json:"drainingHashesClearedTotal"`
-	DrainingHashesUnackedMessages int64          `json:"drainingHashesUnackedMessages"`
-	DrainingHashes                []DrainingHash `json:"drainingHashes,omitempty"`
+	KeyHashRanges      []string   `json:"keyHashRanges,omitempty"`
+	KeyHashRangeArrays [][2]int32 `json:"keyHashRangeArrays,omitempty"`
+	Draining
+	DrainingHashes []DrainingHash `json:"drainingHashes,omitempty"`
+}
+
+// Draining counts the draining slots of a consumer, or of all of a subscription's.
+type Draining struct {
+	DrainingHashesCount           int   `json:"drainingHashesCount"`
+	DrainingHashesClearedTotal    int64 `json:"drainingHashesClearedTotal"`
+	DrainingHashesUnackedMessages int64 `json:"drainingHashesUnackedMessages"`
+}
+
+func (d *Draining) add(more Draining) {
+	d.DrainingHashesCount += more.DrainingHashesCount
+	d.DrainingHashesClearedTotal += more.DrainingHashesClearedTotal
+	d.DrainingHashesUnackedMessages += more.DrainingHashesUnackedMessages
 }
 
 type DrainingHash struct {
@@ -164,6 +214,8 @@ func Of(t *topic.Topic) Topic {
 		StorageSize: log.Stats().Size, LastPublishTimestamp: in.LastMillis, CreationTimestamp: log.Created(),
 		DeduplicationStatus: "Disabled", Evictions: log.Trimmer.Evictions(), MemoryBytes: t.Footprint().Bytes(),
 		Publishers: []Publisher{}, Subscriptions: map[string]Subscription{},
+		QuotaSize: limitOrNone(t.Rules().SizeQuota.Limit), QuotaTime: limitOrNone(int64(t.Rules().AgeQuota.Limit / time.Second)),
+		BacklogTimes: BacklogTimes{OldestAgeSeconds: -1}, TimesThrottled: t.Producers().TimesThrottled(),
 	}
 	stats.Compaction, _ = t.Compaction().Stats()
 	if err := t.Footprint().GrowthBlocked(); err != nil {
@@ -206,12 +258,13 @@ func subscriptionStats(log *storage.Log, of *topic.Subscription, ackSync map[str
 	sub, acks, cursor := of.Stats(now), of.AckState(), of.Cursor()
 	backlog := cursor.Backlog()
 	stats := Subscription{
-		Delivery: deliveryStats(sub.Traffic, 0), Type: cmp.Or(of.LastType(), "None"), IsDurable: cursor.Durable(),
+		Delivery: deliveryStats(sub.Traffic, 0), Type: cmp.Or(of.LastType(), "None"), IsDurable: cursor.Durable(), Durable: cursor.Durable(),
 		MsgBacklog: backlog, MsgBacklogNoDelayed: max(0, backlog-sub.Delayed), MsgDelayed: sub.Delayed,
 		AckedAhead: cursor.Holes(), BacklogSize: log.BytesFrom(cursor.Floor()), Consumers: make([]Consumer, len(sub.Consumers)),
 		MsgRateExpired: sub.Expired.MessageRate, TotalMsgExpired: sub.Expired.Messages, LastExpireTimestamp: sub.Expired.LastMillis,
 		TotalMsgEvicted: sub.Evicted.Messages, TotalMsgDropped: cursor.Missed(), BlockedSubscriptionOnUnackedMsgs: sub.Blocked,
 		AckStateBytes: acks.Bytes, BlockedOnAckState: acks.Paused, RefusedAcks: acks.Refused,
+		ThrottledForMessages: int64(sub.Throttled.ForMessages), ThrottledForBytes: int64(sub.Throttled.ForBytes),
 		AckSync: ackSync, IsReplicated: ackSync != nil, Replicated: ackSync != nil,
 		Properties: orEmpty(of.Properties()), AllowOutOfOrderDelivery: sub.Keys.OutOfOrder,
 	}
@@ -224,11 +277,9 @@ func subscriptionStats(log *storage.Log, of *topic.Subscription, ackSync map[str
 		stats.KeySharedMode = "AUTO_SPLIT"
 	}
 	for i, c := range sub.Consumers {
-		stats.Consumers[i] = Consumer{
-			Client: clientStats(c.Client), Delivery: deliveryStats(c.Traffic, c.Unacked), Keys: keyStats(c),
-			ConsumerName: c.Name, AvailablePermits: c.Permits, BlockedConsumerOnUnackedMsgs: c.Blocked,
-		}
+		stats.Consumers[i] = consumerStats(c)
 		stats.UnackedMessages += c.Unacked
+		stats.add(stats.Consumers[i].Draining)
 		if c.Active {
 			stats.ActiveConsumerName = c.Name
 		}
@@ -236,11 +287,34 @@ func subscriptionStats(log *storage.Log, of *topic.Subscription, ackSync map[str
 	return stats
 }
 
+// OfConsumer describes a consumer, with the figures of its subscription that the binary protocol reports beside it.
+func OfConsumer(c *topic.Consumer) (Consumer, Subscription) {
+	own, expired := c.Stats(time.Now())
+	return consumerStats(own), Subscription{Type: c.Mode.String(), MsgBacklog: c.Subscription().Cursor().Backlog(), MsgRateExpired: expired.MessageRate}
+}
+
+func consumerStats(c dispatch.ConsumerStats) Consumer {
+	return Consumer{
+		Client: clientStats(c.Client), Delivery: deliveryStats(c.Traffic, c.Unacked), Keys: keyStats(c),
+		ConsumerName: c.Name, AvailablePermits: c.Permits, BlockedConsumerOnUnackedMsgs: c.Blocked,
+		LastAckedTime: timeText(time.UnixMilli(c.Acked.LastMillis)), LastConsumedTime: timeText(time.UnixMilli(c.Out.LastMillis)),
+	}
+}
+
 func clientStats(c dispatch.Client) Client {
 	return Client{
 		Address: c.Address, ClientVersion: c.Version, Metadata: orEmpty(c.Properties),
-		ConnectedSince: c.Since.UTC().Format("2006-01-02T15:04:05.000Z"),
+		ConnectedSince: timeText(c.Since),
 	}
+}
+
+func timeText(t time.Time) string { return t.UTC().Format("2006-01-02T15:04:05.000Z") }
+
+func limitOrNone(limit int64) int64 {
+	if limit <= 0 {
+		return -1
+	}
+	return limit
 }
 
 // orEmpty keeps a map from showing as null, which Pulsar's never do.
@@ -262,7 +336,7 @@ func deliveryStats(t dispatch.Traffic, unacked int64) Delivery {
 }
 
 func keyStats(c dispatch.ConsumerStats) Keys {
-	stats := Keys{DrainingHashesCount: len(c.Draining), DrainingHashesClearedTotal: c.Drained}
+	stats := Keys{Draining: Draining{DrainingHashesCount: len(c.Draining), DrainingHashesClearedTotal: c.Drained}}
 	for _, r := range c.Ranges {
 		stats.KeyHashRanges = append(stats.KeyHashRanges, r.String())
 		stats.KeyHashRangeArrays = append(stats.KeyHashRangeArrays, [2]int32{r.First, r.Last})
@@ -287,6 +361,7 @@ func Sum(all []Topic) Topic {
 		Publishers:    []Publisher{},
 		Subscriptions: map[string]Subscription{},
 		Replication:   map[string]Replication{},
+		BacklogTimes:  BacklogTimes{OldestAgeSeconds: -1},
 		Exposure:      adminapi.Exposure{OnlyHere: adminapi.NothingUnsent()},
 	}
 	for _, s := range all {
@@ -297,6 +372,10 @@ func Sum(all []Topic) Topic {
 		sum.BytesOutCounter += s.BytesOutCounter
 		sum.StorageSize += s.StorageSize
 		sum.BacklogSize += s.BacklogSize
+		sum.QuotaSize, sum.QuotaTime = s.QuotaSize, s.QuotaTime
+		sum.BacklogTimes = sum.older(s.BacklogTimes)
+		sum.AckedRanges = sum.plus(s.AckedRanges)
+		sum.TimesThrottled += s.TimesThrottled
 		sum.MemoryBytes += s.MemoryBytes
 		sum.BlockedOnMemory = max(sum.BlockedOnMemory, s.BlockedOnMemory)
 		sum.Evictions = sum.Evictions.Plus(s.Evictions)
@@ -346,6 +425,11 @@ func addSubscription(sum, s Subscription) Subscription {
 	sum.MsgBacklogNoDelayed += s.MsgBacklogNoDelayed
 	sum.BacklogSize += s.BacklogSize
 	sum.AckedAhead += s.AckedAhead
+	sum.EarliestPublishTime = earlier(sum.EarliestPublishTime, s.EarliestPublishTime)
+	sum.add(s.Draining)
+	sum.AckedRanges = sum.plus(s.AckedRanges)
+	sum.ThrottledForMessages += s.ThrottledForMessages
+	sum.ThrottledForBytes += s.ThrottledForBytes
 	sum.AckStateBytes += s.AckStateBytes
 	sum.RefusedAcks += s.RefusedAcks
 	sum.BlockedOnAckState = sum.BlockedOnAckState || s.BlockedOnAckState

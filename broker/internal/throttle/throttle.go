@@ -38,6 +38,7 @@ type Throttle struct {
 	// Since Demand was last called.
 	passed   int64 // bytes
 	heldBack bool
+	pauses   Pauses
 }
 
 // Set changes the limit. Debt is carried over, and paid off at the new rate.
@@ -63,11 +64,27 @@ func (t *Throttle) Demand(elapsed time.Duration) int64 {
 	return demand
 }
 
+// Pauses counts how often each limit of a throttle has held traffic back.
+type Pauses struct{ ForMessages, ForBytes uint32 }
+
+func (t *Throttle) Pauses() Pauses {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.pauses
+}
+
 func (t *Throttle) pause() time.Duration {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	now := time.Now()
-	seconds := max(t.messages.shortfall(now), t.bytes.shortfall(now))
+	forMessages, forBytes := t.messages.shortfall(now), t.bytes.shortfall(now)
+	if forMessages > 0 {
+		t.pauses.ForMessages++
+	}
+	if forBytes > 0 {
+		t.pauses.ForBytes++
+	}
+	seconds := max(forMessages, forBytes)
 	if seconds <= 0 {
 		return 0
 	}

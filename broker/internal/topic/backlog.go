@@ -22,6 +22,8 @@ type backlog struct {
 	subs *Subscriptions
 	// overAgeQuota says that a subscription was beyond the quota by age when it was last checked.
 	overAgeQuota atomic.Bool
+	// oldestRead is the entry that OldestInBacklog last read, or nil while there is no backlog.
+	oldestRead atomic.Pointer[timedIndex]
 	// Only the round of checks uses these.
 	oldestInBacklog, oldestUnacked, oldestUnexpired timedIndex
 }

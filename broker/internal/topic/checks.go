@@ -16,6 +16,7 @@ import (
 // Measure brings up to date the topic's memory charges, and the rates that are relative to what it takes in.
 func (t *Topic) Measure(now time.Time) {
 	t.updateRelativeRates(now)
+	t.producers.writes.forgetIfIdle(now)
 	u, waiting := quota.Usage{ReplicatedSubscriptions: t.replica.Subscriptions().Count()}, false
 	for _, sub := range t.subs.All() {
 		sought := sub.soughtAt.Load() != nil
@@ -53,16 +54,15 @@ func (t *Topic) updateRelativeRates(now time.Time) {
 		return
 	}
 	r, own := t.rules.Load(), t.producers.in.Read(now)
-	in, limits := rules.InboundRate{Messages: own.MessageRate, Bytes: own.ByteRate}, r.Subscription
+	in := rules.InboundRate{Messages: own.MessageRate, Bytes: own.ByteRate}
 	for _, peer := range t.Peers(now) {
 		in.Messages += peer.In.MessageRate
 		in.Bytes += peer.In.ByteRate
 	}
 	t.subs.rate.Set(in.Limit(r.Rates.Topic))
 	t.replica.SetRate(new(in.Absolute(r.Rates.Replicator)).PerSecond())
-	limits.Rate = in.Limit(r.Rates.Subscription)
 	for _, sub := range t.subs.All() {
-		sub.SetLimits(limits)
+		sub.SetLimits(r.LimitsOf(sub.cursor.Name(), in))
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -117,6 +118,9 @@ func (s *Subscriptions) join(o SubscribeOptions, fresh bool) (*Consumer, error) 
 	sub := s.find(o.Subscription)
 	if err := s.checkAdmitting(); err != nil {
 		return nil, err
+	}
+	if types := s.rules.Load().SubscriptionTypes; types != nil && !slices.Contains(types, o.Mode.String()) {
+		return nil, errcode.NotAllowed.Errorf("topic %s takes no %v consumer, only %s (policy subscriptionTypesEnabled)", s.name, o.Mode, strings.Join(types, " and "))
 	}
 	if err := s.checkConsumerLimits(sub, o); err != nil || sub == nil {
 		return nil, err
@@ -240,6 +244,8 @@ func (c *Consumer) positionsOf(ids []wire.ID, cumulative bool) (positions []wire
 	}
 	return positions, failure
 }
+
+func (c *Consumer) Subscription() *Subscription { return c.sub }
 
 // Ack acknowledges messages by the ids that clients see. It overwrites them.
 func (c *Consumer) Ack(ids []wire.ID) error {

@@ -3,6 +3,7 @@ package topic
 import (
 	"cmp"
 	"context"
+	"errors"
 	"math"
 	"time"
 
@@ -49,6 +50,7 @@ type MessageID struct {
 	Entry      int64 `json:"entryId"`
 	Partition  int   `json:"partitionIndex"`
 	BatchIndex int32 `json:"batchIndex"`
+	BatchSize  int32 `json:"batchSize"` // 0 without a BatchIndex
 }
 
 // Message is a stored entry: one message or a batch, as its producer sent it.
@@ -75,7 +77,7 @@ func (m Messages) LastMessageID(ctx context.Context) (MessageID, error) {
 	}
 	id = m.idOf(entry.Position)
 	if metadata, err := wire.ScanMetadata(entry.Data); err == nil && metadata.Batched {
-		id.BatchIndex = lastIndex(entry.Surviving, metadata.Count)
+		id.BatchIndex, id.BatchSize = lastIndex(entry.Surviving, metadata.Count), metadata.Count
 	}
 	return id, nil
 }
@@ -94,6 +96,24 @@ func (m Messages) MessageIDAt(ctx context.Context, millis int64) (MessageID, err
 		return MessageID{}, errcode.NotFound.Errorf("topic %s has no message from that time on", m.name)
 	}
 	return m.idOf(m.log.PositionOf(index)), nil
+}
+
+// MessageIDByIndex returns the id of the entry that has this region's nth message, counting from zero. As in Pulsar,
+// one that has been trimmed gives the earliest id.
+func (m Messages) MessageIDByIndex(ctx context.Context, n int64) (MessageID, error) {
+	if err := m.requirePersistent("searched"); err != nil {
+		return MessageID{}, err
+	}
+	switch index, err := m.log.EntryOfMessage(ctx, n); {
+	case n < 0 || errors.Is(err, storage.ErrNoSuchMessage):
+		return MessageID{}, errcode.NotFound.Errorf("topic %s has no message with the index %d", m.name, n)
+	case errors.Is(err, storage.ErrMessageTrimmed):
+		return m.idOf(Earliest), nil
+	case err != nil:
+		return MessageID{}, m.errReading(err)
+	default:
+		return m.idOf(m.log.PositionOf(index)), nil
+	}
 }
 
 func (m Messages) MessageAt(ctx context.Context, p storage.Position) (Message, error) {

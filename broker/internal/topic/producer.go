@@ -87,6 +87,7 @@ type Producer struct {
 // pendingSend is a send that waits for the log, for peers, or only for those before it.
 type pendingSend struct {
 	ticket         SendTicket
+	began          time.Duration // since processStart
 	count          int32
 	filtered       bool                       // deduplication has taken messages out of it
 	pendingReceipt *replicator.PendingReceipt // if its receipt waits for other regions
@@ -121,7 +122,7 @@ func (p *Producer) Publish(ticket SendTicket, message []byte, metadata *wire.Met
 	if pendingReceipt != nil {
 		pendingReceipt.Copies = verdict.Copies
 	}
-	if !p.enqueue(pendingSend{ticket: ticket, count: entry.Count, filtered: verdict.Outcome == dedup.Filtered, pendingReceipt: pendingReceipt}) {
+	if !p.enqueue(pendingSend{ticket: ticket, began: time.Since(processStart), count: entry.Count, filtered: verdict.Outcome == dedup.Filtered, pendingReceipt: pendingReceipt}) {
 		return true
 	}
 	p.set.throttles.Spend(int64(metadata.Count), int64(len(message)))
@@ -203,6 +204,9 @@ func (p *Producer) onAppended(at storage.Position, err error) {
 		now := time.Now()
 		p.in.Add(now, int64(m.count), int64(m.ticket.Size))
 		p.set.in.Add(now, int64(m.count), int64(m.ticket.Size))
+		if p.set.name.Persistent {
+			p.set.writes.add(m.began, now.Sub(processStart), m.ticket.Size)
+		}
 	}
 	if m.filtered {
 		// A client gives each message its own batch index, which would now name another.

@@ -23,6 +23,7 @@ type Producers struct {
 	*resources
 	backlog   *backlog
 	in        dispatch.Meter
+	writes    writeMeter
 	rate      throttle.Throttle
 	throttles throttle.Chain // rate and the tenant's bandwidth
 	receipts  receipts

@@ -92,7 +92,7 @@ func (s *Subscriptions) newSubscription(cursor *storage.Cursor) *Subscription {
 		Logger:    s.logger.With("subscription", cursor.Name()), NonPersistent: !s.name.Persistent,
 		Acks: s.footprint.Acks, Tracking: s.footprint.Tracking,
 	})}
-	sub.SetLimits(s.rules.Load().Subscription)
+	sub.SetLimits(s.rules.Load().LimitsOf(cursor.Name(), rules.InboundRate{}))
 	sub.SetLease(s.rules.Load().Failover.Lease)
 	return sub
 }
@@ -179,9 +179,6 @@ func (s *Subscriptions) change(ctx context.Context, work func() error) error {
 
 // Create makes a durable subscription whose first message is the one at start.
 func (s *Subscriptions) Create(ctx context.Context, name string, start storage.Position, properties map[string]string) error {
-	if err := CheckProperties(errcode.Invalid, "subscription", properties); err != nil {
-		return err
-	}
 	return s.change(ctx, func() error {
 		if s.find(name) != nil {
 			return errcode.Exists.Errorf("topic %s already has a subscription %q", s.name, name)
@@ -208,7 +205,7 @@ func (s *Subscriptions) create(ctx context.Context, log readable, name string, s
 		return errcode.Invalid.Errorf("%v", err)
 	}
 	if durable && !s.name.Persistent {
-		return s.requirePersistent("given a subscription that has no consumer")
+		return errcode.Malformed.Wrap(s.requirePersistent("given a subscription that has no consumer"))
 	}
 	if limit := s.rules.Load().MaxSubscriptions; rules.LimitReached(len(s.All()), limit) {
 		return errcode.Exceeded.Errorf("topic %s has reached its limit of %s (policy maxSubscriptionsPerTopic)", s.name, words.Plural(limit, "subscription", "subscriptions"))

@@ -59,7 +59,7 @@ func (t *Topic) NoteTermination(ctx context.Context, of Termination) error {
 // Terminate closes the topic to producers for good, and returns its last message. It may be repeated.
 func (t *Topic) Terminate(ctx context.Context, allPartitions bool) (MessageID, error) {
 	if err := t.requirePersistent("terminated"); err != nil {
-		return MessageID{}, err
+		return MessageID{}, errcode.NotAcceptable.Wrap(err)
 	}
 	if t.rules.Load().System {
 		return MessageID{}, errcode.NotAllowed.Errorf("topic %s is written by the brokers, and cannot be terminated", t.name)

@@ -219,7 +219,7 @@ func (t *Topic) Apply(r *rules.Rules) {
 	unlock()
 	t.scanHandle.MarkActive()
 	for _, sub := range t.subs.All() {
-		sub.SetLimits(r.Subscription)
+		sub.SetLimits(r.LimitsOf(sub.cursor.Name(), rules.InboundRate{}))
 	}
 	if !r.Served {
 		t.subs.evictAll()
@@ -313,7 +313,7 @@ func (t *Topic) Truncate(ctx context.Context) error {
 		return errcode.NotAllowed.Errorf("topic %s is written by the brokers, and cannot be truncated", t.name)
 	}
 	if err := t.requirePersistent("truncated"); err != nil {
-		return err
+		return errcode.Invalid.Wrap(err)
 	}
 	resume := t.compactor.Interrupt()
 	defer resume()
@@ -332,6 +332,17 @@ func (t *Topic) Truncate(ctx context.Context) error {
 	}
 	if err := t.log.Truncate(ctx, end); err != nil {
 		return errcode.Unavailable.Errorf("truncating topic %s: %v", t.name, err)
+	}
+	return nil
+}
+
+// Trim deletes at once the ledgers that nothing needs. Those of a replicated topic go when its peers agree.
+func (t *Topic) Trim(ctx context.Context) error {
+	if err := t.requirePersistent("trimmed"); err != nil {
+		return err
+	}
+	if err := t.log.Trim(ctx); err != nil {
+		return errcode.Unavailable.Errorf("trimming topic %s: %v", t.name, err)
 	}
 	return nil
 }

@@ -20,6 +20,12 @@ func (p *Producer) Traffic(now time.Time) dispatch.Reading { return p.in.Read(no
 // ReceiptsWaiting counts those that policy remoteAcks holds back.
 func (s *Producers) ReceiptsWaiting() int64 { return s.receipts.count.Load() }
 
+// TimesThrottled counts how often the topic's publish rate has held a producer back.
+func (s *Producers) TimesThrottled() int64 {
+	pauses := s.rate.Pauses()
+	return int64(pauses.ForMessages) + int64(pauses.ForBytes)
+}
+
 // UnsplittableBatches counts those that deduplication had to store whole.
 func (s *Producers) UnsplittableBatches() int64 { return s.unsplittableBatches.Load() }
 

@@ -425,7 +425,7 @@ func (x *LookupReply_Outcome) UnmarshalJSON(b []byte) error {
 
 // Deprecated: Use LookupReply_Outcome.Descriptor instead.
 func (LookupReply_Outcome) EnumDescriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{11, 0}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{13, 0}
 }
 
 type ListTopics_Domain int32
@@ -484,7 +484,7 @@ func (x *ListTopics_Domain) UnmarshalJSON(b []byte) error {
 
 // Deprecated: Use ListTopics_Domain.Descriptor instead.
 func (ListTopics_Domain) EnumDescriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{14, 0}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{16, 0}
 }
 
 type OpenProducer_Access int32
@@ -546,7 +546,7 @@ func (x *OpenProducer_Access) UnmarshalJSON(b []byte) error {
 
 // Deprecated: Use OpenProducer_Access.Descriptor instead.
 func (OpenProducer_Access) EnumDescriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{19, 0}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{21, 0}
 }
 
 type Subscribe_Mode int32
@@ -608,7 +608,7 @@ func (x *Subscribe_Mode) UnmarshalJSON(b []byte) error {
 
 // Deprecated: Use Subscribe_Mode.Descriptor instead.
 func (Subscribe_Mode) EnumDescriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{29, 0}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{31, 0}
 }
 
 type Property struct {
@@ -918,6 +918,208 @@ func (x *Request) GetRequest() uint64 {
 	return 0
 }
 
+// ConsumerStats asks for the figures of a consumer on this connection.
+type ConsumerStats struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Request       *uint64                `protobuf:"varint,1,opt,name=request" json:"request,omitempty"`
+	Consumer      *uint64                `protobuf:"varint,4,opt,name=consumer" json:"consumer,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ConsumerStats) Reset() {
+	*x = ConsumerStats{}
+	mi := &file_geminga_wire_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ConsumerStats) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ConsumerStats) ProtoMessage() {}
+
+func (x *ConsumerStats) ProtoReflect() protoreflect.Message {
+	mi := &file_geminga_wire_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ConsumerStats.ProtoReflect.Descriptor instead.
+func (*ConsumerStats) Descriptor() ([]byte, []int) {
+	return file_geminga_wire_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *ConsumerStats) GetRequest() uint64 {
+	if x != nil && x.Request != nil {
+		return *x.Request
+	}
+	return 0
+}
+
+func (x *ConsumerStats) GetConsumer() uint64 {
+	if x != nil && x.Consumer != nil {
+		return *x.Consumer
+	}
+	return 0
+}
+
+// ConsumerStatsReply has rates in a second. A refusal is a Failure.
+type ConsumerStatsReply struct {
+	state          protoimpl.MessageState `protogen:"open.v1"`
+	Request        *uint64                `protobuf:"varint,1,opt,name=request" json:"request,omitempty"`
+	MessageRate    *float64               `protobuf:"fixed64,4,opt,name=message_rate,json=messageRate" json:"message_rate,omitempty"`
+	ByteRate       *float64               `protobuf:"fixed64,5,opt,name=byte_rate,json=byteRate" json:"byte_rate,omitempty"`
+	RedeliveryRate *float64               `protobuf:"fixed64,6,opt,name=redelivery_rate,json=redeliveryRate" json:"redelivery_rate,omitempty"`
+	Name           *string                `protobuf:"bytes,7,opt,name=name" json:"name,omitempty"`
+	Permits        *uint64                `protobuf:"varint,8,opt,name=permits" json:"permits,omitempty"`
+	Unacked        *uint64                `protobuf:"varint,9,opt,name=unacked" json:"unacked,omitempty"`
+	Blocked        *bool                  `protobuf:"varint,10,opt,name=blocked" json:"blocked,omitempty"`
+	Address        *string                `protobuf:"bytes,11,opt,name=address" json:"address,omitempty"`
+	Since          *string                `protobuf:"bytes,12,opt,name=since" json:"since,omitempty"`
+	Type           *string                `protobuf:"bytes,13,opt,name=type" json:"type,omitempty"`
+	ExpiryRate     *float64               `protobuf:"fixed64,14,opt,name=expiry_rate,json=expiryRate" json:"expiry_rate,omitempty"`
+	Backlog        *uint64                `protobuf:"varint,15,opt,name=backlog" json:"backlog,omitempty"`
+	AckRate        *float64               `protobuf:"fixed64,16,opt,name=ack_rate,json=ackRate" json:"ack_rate,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *ConsumerStatsReply) Reset() {
+	*x = ConsumerStatsReply{}
+	mi := &file_geminga_wire_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ConsumerStatsReply) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ConsumerStatsReply) ProtoMessage() {}
+
+func (x *ConsumerStatsReply) ProtoReflect() protoreflect.Message {
+	mi := &file_geminga_wire_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ConsumerStatsReply.ProtoReflect.Descriptor instead.
+func (*ConsumerStatsReply) Descriptor() ([]byte, []int) {
+	return file_geminga_wire_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *ConsumerStatsReply) GetRequest() uint64 {
+	if x != nil && x.Request != nil {
+		return *x.Request
+	}
+	return 0
+}
+
+func (x *ConsumerStatsReply) GetMessageRate() float64 {
+	if x != nil && x.MessageRate != nil {
+		return *x.MessageRate
+	}
+	return 0
+}
+
+func (x *ConsumerStatsReply) GetByteRate() float64 {
+	if x != nil && x.ByteRate != nil {
+		return *x.ByteRate
+	}
+	return 0
+}
+
+func (x *ConsumerStatsReply) GetRedeliveryRate() float64 {
+	if x != nil && x.RedeliveryRate != nil {
+		return *x.RedeliveryRate
+	}
+	return 0
+}
+
+func (x *ConsumerStatsReply) GetName() string {
+	if x != nil && x.Name != nil {
+		return *x.Name
+	}
+	return ""
+}
+
+func (x *ConsumerStatsReply) GetPermits() uint64 {
+	if x != nil && x.Permits != nil {
+		return *x.Permits
+	}
+	return 0
+}
+
+func (x *ConsumerStatsReply) GetUnacked() uint64 {
+	if x != nil && x.Unacked != nil {
+		return *x.Unacked
+	}
+	return 0
+}
+
+func (x *ConsumerStatsReply) GetBlocked() bool {
+	if x != nil && x.Blocked != nil {
+		return *x.Blocked
+	}
+	return false
+}
+
+func (x *ConsumerStatsReply) GetAddress() string {
+	if x != nil && x.Address != nil {
+		return *x.Address
+	}
+	return ""
+}
+
+func (x *ConsumerStatsReply) GetSince() string {
+	if x != nil && x.Since != nil {
+		return *x.Since
+	}
+	return ""
+}
+
+func (x *ConsumerStatsReply) GetType() string {
+	if x != nil && x.Type != nil {
+		return *x.Type
+	}
+	return ""
+}
+
+func (x *ConsumerStatsReply) GetExpiryRate() float64 {
+	if x != nil && x.ExpiryRate != nil {
+		return *x.ExpiryRate
+	}
+	return 0
+}
+
+func (x *ConsumerStatsReply) GetBacklog() uint64 {
+	if x != nil && x.Backlog != nil {
+		return *x.Backlog
+	}
+	return 0
+}
+
+func (x *ConsumerStatsReply) GetAckRate() float64 {
+	if x != nil && x.AckRate != nil {
+		return *x.AckRate
+	}
+	return 0
+}
+
 // ClientRequest concerns one producer or consumer: CLOSE_PRODUCER,
 // CLOSE_CONSUMER and GET_LAST_MESSAGE_ID.
 type ClientRequest struct {
@@ -930,7 +1132,7 @@ type ClientRequest struct {
 
 func (x *ClientRequest) Reset() {
 	*x = ClientRequest{}
-	mi := &file_geminga_wire_proto_msgTypes[4]
+	mi := &file_geminga_wire_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -942,7 +1144,7 @@ func (x *ClientRequest) String() string {
 func (*ClientRequest) ProtoMessage() {}
 
 func (x *ClientRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[4]
+	mi := &file_geminga_wire_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -955,7 +1157,7 @@ func (x *ClientRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClientRequest.ProtoReflect.Descriptor instead.
 func (*ClientRequest) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{4}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ClientRequest) GetClient() uint64 {
@@ -985,7 +1187,7 @@ type Reconnect struct {
 
 func (x *Reconnect) Reset() {
 	*x = Reconnect{}
-	mi := &file_geminga_wire_proto_msgTypes[5]
+	mi := &file_geminga_wire_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -997,7 +1199,7 @@ func (x *Reconnect) String() string {
 func (*Reconnect) ProtoMessage() {}
 
 func (x *Reconnect) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[5]
+	mi := &file_geminga_wire_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1010,7 +1212,7 @@ func (x *Reconnect) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reconnect.ProtoReflect.Descriptor instead.
 func (*Reconnect) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{5}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Reconnect) GetConsumer() uint64 {
@@ -1054,7 +1256,7 @@ type Failure struct {
 
 func (x *Failure) Reset() {
 	*x = Failure{}
-	mi := &file_geminga_wire_proto_msgTypes[6]
+	mi := &file_geminga_wire_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1066,7 +1268,7 @@ func (x *Failure) String() string {
 func (*Failure) ProtoMessage() {}
 
 func (x *Failure) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[6]
+	mi := &file_geminga_wire_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1079,7 +1281,7 @@ func (x *Failure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Failure.ProtoReflect.Descriptor instead.
 func (*Failure) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{6}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Failure) GetRequest() uint64 {
@@ -1122,7 +1324,7 @@ type Connect struct {
 
 func (x *Connect) Reset() {
 	*x = Connect{}
-	mi := &file_geminga_wire_proto_msgTypes[7]
+	mi := &file_geminga_wire_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1134,7 +1336,7 @@ func (x *Connect) String() string {
 func (*Connect) ProtoMessage() {}
 
 func (x *Connect) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[7]
+	mi := &file_geminga_wire_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1147,7 +1349,7 @@ func (x *Connect) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Connect.ProtoReflect.Descriptor instead.
 func (*Connect) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{7}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Connect) GetClientVersion() string {
@@ -1217,7 +1419,7 @@ type Challenge struct {
 
 func (x *Challenge) Reset() {
 	*x = Challenge{}
-	mi := &file_geminga_wire_proto_msgTypes[8]
+	mi := &file_geminga_wire_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1229,7 +1431,7 @@ func (x *Challenge) String() string {
 func (*Challenge) ProtoMessage() {}
 
 func (x *Challenge) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[8]
+	mi := &file_geminga_wire_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1242,7 +1444,7 @@ func (x *Challenge) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Challenge.ProtoReflect.Descriptor instead.
 func (*Challenge) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{8}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Challenge) GetCredentials() *Challenge_Credentials {
@@ -1271,7 +1473,7 @@ type Connected struct {
 
 func (x *Connected) Reset() {
 	*x = Connected{}
-	mi := &file_geminga_wire_proto_msgTypes[9]
+	mi := &file_geminga_wire_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1283,7 +1485,7 @@ func (x *Connected) String() string {
 func (*Connected) ProtoMessage() {}
 
 func (x *Connected) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[9]
+	mi := &file_geminga_wire_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1296,7 +1498,7 @@ func (x *Connected) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Connected.ProtoReflect.Descriptor instead.
 func (*Connected) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{9}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Connected) GetServerVersion() string {
@@ -1339,7 +1541,7 @@ type Lookup struct {
 
 func (x *Lookup) Reset() {
 	*x = Lookup{}
-	mi := &file_geminga_wire_proto_msgTypes[10]
+	mi := &file_geminga_wire_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1351,7 +1553,7 @@ func (x *Lookup) String() string {
 func (*Lookup) ProtoMessage() {}
 
 func (x *Lookup) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[10]
+	mi := &file_geminga_wire_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1364,7 +1566,7 @@ func (x *Lookup) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lookup.ProtoReflect.Descriptor instead.
 func (*Lookup) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{10}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Lookup) GetTopic() string {
@@ -1412,7 +1614,7 @@ type LookupReply struct {
 
 func (x *LookupReply) Reset() {
 	*x = LookupReply{}
-	mi := &file_geminga_wire_proto_msgTypes[11]
+	mi := &file_geminga_wire_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1424,7 +1626,7 @@ func (x *LookupReply) String() string {
 func (*LookupReply) ProtoMessage() {}
 
 func (x *LookupReply) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[11]
+	mi := &file_geminga_wire_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1437,7 +1639,7 @@ func (x *LookupReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LookupReply.ProtoReflect.Descriptor instead.
 func (*LookupReply) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{11}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *LookupReply) GetUrl() string {
@@ -1512,7 +1714,7 @@ const (
 
 func (x *Partitions) Reset() {
 	*x = Partitions{}
-	mi := &file_geminga_wire_proto_msgTypes[12]
+	mi := &file_geminga_wire_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1524,7 +1726,7 @@ func (x *Partitions) String() string {
 func (*Partitions) ProtoMessage() {}
 
 func (x *Partitions) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[12]
+	mi := &file_geminga_wire_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1537,7 +1739,7 @@ func (x *Partitions) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Partitions.ProtoReflect.Descriptor instead.
 func (*Partitions) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{12}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Partitions) GetTopic() string {
@@ -1574,7 +1776,7 @@ type PartitionsReply struct {
 
 func (x *PartitionsReply) Reset() {
 	*x = PartitionsReply{}
-	mi := &file_geminga_wire_proto_msgTypes[13]
+	mi := &file_geminga_wire_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1586,7 +1788,7 @@ func (x *PartitionsReply) String() string {
 func (*PartitionsReply) ProtoMessage() {}
 
 func (x *PartitionsReply) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[13]
+	mi := &file_geminga_wire_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1599,7 +1801,7 @@ func (x *PartitionsReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PartitionsReply.ProtoReflect.Descriptor instead.
 func (*PartitionsReply) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{13}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *PartitionsReply) GetCount() uint32 {
@@ -1651,7 +1853,7 @@ type ListTopics struct {
 
 func (x *ListTopics) Reset() {
 	*x = ListTopics{}
-	mi := &file_geminga_wire_proto_msgTypes[14]
+	mi := &file_geminga_wire_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1663,7 +1865,7 @@ func (x *ListTopics) String() string {
 func (*ListTopics) ProtoMessage() {}
 
 func (x *ListTopics) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[14]
+	mi := &file_geminga_wire_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1676,7 +1878,7 @@ func (x *ListTopics) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTopics.ProtoReflect.Descriptor instead.
 func (*ListTopics) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{14}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ListTopics) GetRequest() uint64 {
@@ -1732,7 +1934,7 @@ const (
 
 func (x *ListTopicsReply) Reset() {
 	*x = ListTopicsReply{}
-	mi := &file_geminga_wire_proto_msgTypes[15]
+	mi := &file_geminga_wire_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1744,7 +1946,7 @@ func (x *ListTopicsReply) String() string {
 func (*ListTopicsReply) ProtoMessage() {}
 
 func (x *ListTopicsReply) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[15]
+	mi := &file_geminga_wire_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1757,7 +1959,7 @@ func (x *ListTopicsReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTopicsReply.ProtoReflect.Descriptor instead.
 func (*ListTopicsReply) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{15}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ListTopicsReply) GetRequest() uint64 {
@@ -1809,7 +2011,7 @@ type Watch struct {
 
 func (x *Watch) Reset() {
 	*x = Watch{}
-	mi := &file_geminga_wire_proto_msgTypes[16]
+	mi := &file_geminga_wire_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1821,7 +2023,7 @@ func (x *Watch) String() string {
 func (*Watch) ProtoMessage() {}
 
 func (x *Watch) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[16]
+	mi := &file_geminga_wire_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1834,7 +2036,7 @@ func (x *Watch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Watch.ProtoReflect.Descriptor instead.
 func (*Watch) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{16}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Watch) GetRequest() uint64 {
@@ -1884,7 +2086,7 @@ type WatchStarted struct {
 
 func (x *WatchStarted) Reset() {
 	*x = WatchStarted{}
-	mi := &file_geminga_wire_proto_msgTypes[17]
+	mi := &file_geminga_wire_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1896,7 +2098,7 @@ func (x *WatchStarted) String() string {
 func (*WatchStarted) ProtoMessage() {}
 
 func (x *WatchStarted) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[17]
+	mi := &file_geminga_wire_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1909,7 +2111,7 @@ func (x *WatchStarted) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchStarted.ProtoReflect.Descriptor instead.
 func (*WatchStarted) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{17}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *WatchStarted) GetRequest() uint64 {
@@ -1952,7 +2154,7 @@ type WatchUpdate struct {
 
 func (x *WatchUpdate) Reset() {
 	*x = WatchUpdate{}
-	mi := &file_geminga_wire_proto_msgTypes[18]
+	mi := &file_geminga_wire_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1964,7 +2166,7 @@ func (x *WatchUpdate) String() string {
 func (*WatchUpdate) ProtoMessage() {}
 
 func (x *WatchUpdate) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[18]
+	mi := &file_geminga_wire_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1977,7 +2179,7 @@ func (x *WatchUpdate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchUpdate.ProtoReflect.Descriptor instead.
 func (*WatchUpdate) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{18}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *WatchUpdate) GetWatcher() uint64 {
@@ -2029,7 +2231,7 @@ type OpenProducer struct {
 
 func (x *OpenProducer) Reset() {
 	*x = OpenProducer{}
-	mi := &file_geminga_wire_proto_msgTypes[19]
+	mi := &file_geminga_wire_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2041,7 +2243,7 @@ func (x *OpenProducer) String() string {
 func (*OpenProducer) ProtoMessage() {}
 
 func (x *OpenProducer) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[19]
+	mi := &file_geminga_wire_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2054,7 +2256,7 @@ func (x *OpenProducer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenProducer.ProtoReflect.Descriptor instead.
 func (*OpenProducer) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{19}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *OpenProducer) GetTopic() string {
@@ -2154,7 +2356,7 @@ const (
 
 func (x *ProducerOpened) Reset() {
 	*x = ProducerOpened{}
-	mi := &file_geminga_wire_proto_msgTypes[20]
+	mi := &file_geminga_wire_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2166,7 +2368,7 @@ func (x *ProducerOpened) String() string {
 func (*ProducerOpened) ProtoMessage() {}
 
 func (x *ProducerOpened) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[20]
+	mi := &file_geminga_wire_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2179,7 +2381,7 @@ func (x *ProducerOpened) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProducerOpened.ProtoReflect.Descriptor instead.
 func (*ProducerOpened) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{20}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ProducerOpened) GetRequest() uint64 {
@@ -2236,7 +2438,7 @@ type Schema struct {
 
 func (x *Schema) Reset() {
 	*x = Schema{}
-	mi := &file_geminga_wire_proto_msgTypes[21]
+	mi := &file_geminga_wire_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2248,7 +2450,7 @@ func (x *Schema) String() string {
 func (*Schema) ProtoMessage() {}
 
 func (x *Schema) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[21]
+	mi := &file_geminga_wire_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2261,7 +2463,7 @@ func (x *Schema) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Schema.ProtoReflect.Descriptor instead.
 func (*Schema) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{21}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Schema) GetName() string {
@@ -2303,7 +2505,7 @@ type GetSchema struct {
 
 func (x *GetSchema) Reset() {
 	*x = GetSchema{}
-	mi := &file_geminga_wire_proto_msgTypes[22]
+	mi := &file_geminga_wire_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2315,7 +2517,7 @@ func (x *GetSchema) String() string {
 func (*GetSchema) ProtoMessage() {}
 
 func (x *GetSchema) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[22]
+	mi := &file_geminga_wire_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2328,7 +2530,7 @@ func (x *GetSchema) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSchema.ProtoReflect.Descriptor instead.
 func (*GetSchema) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{22}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *GetSchema) GetRequest() uint64 {
@@ -2363,7 +2565,7 @@ type SchemaFound struct {
 
 func (x *SchemaFound) Reset() {
 	*x = SchemaFound{}
-	mi := &file_geminga_wire_proto_msgTypes[23]
+	mi := &file_geminga_wire_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2375,7 +2577,7 @@ func (x *SchemaFound) String() string {
 func (*SchemaFound) ProtoMessage() {}
 
 func (x *SchemaFound) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[23]
+	mi := &file_geminga_wire_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2388,7 +2590,7 @@ func (x *SchemaFound) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SchemaFound.ProtoReflect.Descriptor instead.
 func (*SchemaFound) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{23}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *SchemaFound) GetRequest() uint64 {
@@ -2424,7 +2626,7 @@ type DeclareSchema struct {
 
 func (x *DeclareSchema) Reset() {
 	*x = DeclareSchema{}
-	mi := &file_geminga_wire_proto_msgTypes[24]
+	mi := &file_geminga_wire_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2436,7 +2638,7 @@ func (x *DeclareSchema) String() string {
 func (*DeclareSchema) ProtoMessage() {}
 
 func (x *DeclareSchema) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[24]
+	mi := &file_geminga_wire_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2449,7 +2651,7 @@ func (x *DeclareSchema) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeclareSchema.ProtoReflect.Descriptor instead.
 func (*DeclareSchema) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{24}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *DeclareSchema) GetRequest() uint64 {
@@ -2484,7 +2686,7 @@ type SchemaDeclared struct {
 
 func (x *SchemaDeclared) Reset() {
 	*x = SchemaDeclared{}
-	mi := &file_geminga_wire_proto_msgTypes[25]
+	mi := &file_geminga_wire_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2496,7 +2698,7 @@ func (x *SchemaDeclared) String() string {
 func (*SchemaDeclared) ProtoMessage() {}
 
 func (x *SchemaDeclared) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[25]
+	mi := &file_geminga_wire_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2509,7 +2711,7 @@ func (x *SchemaDeclared) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SchemaDeclared.ProtoReflect.Descriptor instead.
 func (*SchemaDeclared) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{25}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *SchemaDeclared) GetRequest() uint64 {
@@ -2539,7 +2741,7 @@ type Send struct {
 
 func (x *Send) Reset() {
 	*x = Send{}
-	mi := &file_geminga_wire_proto_msgTypes[26]
+	mi := &file_geminga_wire_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2551,7 +2753,7 @@ func (x *Send) String() string {
 func (*Send) ProtoMessage() {}
 
 func (x *Send) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[26]
+	mi := &file_geminga_wire_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2564,7 +2766,7 @@ func (x *Send) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Send.ProtoReflect.Descriptor instead.
 func (*Send) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{26}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *Send) GetProducer() uint64 {
@@ -2614,7 +2816,7 @@ type Receipt struct {
 
 func (x *Receipt) Reset() {
 	*x = Receipt{}
-	mi := &file_geminga_wire_proto_msgTypes[27]
+	mi := &file_geminga_wire_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2626,7 +2828,7 @@ func (x *Receipt) String() string {
 func (*Receipt) ProtoMessage() {}
 
 func (x *Receipt) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[27]
+	mi := &file_geminga_wire_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2639,7 +2841,7 @@ func (x *Receipt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
 func (*Receipt) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{27}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Receipt) GetProducer() uint64 {
@@ -2682,7 +2884,7 @@ type SendFailure struct {
 
 func (x *SendFailure) Reset() {
 	*x = SendFailure{}
-	mi := &file_geminga_wire_proto_msgTypes[28]
+	mi := &file_geminga_wire_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2694,7 +2896,7 @@ func (x *SendFailure) String() string {
 func (*SendFailure) ProtoMessage() {}
 
 func (x *SendFailure) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[28]
+	mi := &file_geminga_wire_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2707,7 +2909,7 @@ func (x *SendFailure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SendFailure.ProtoReflect.Descriptor instead.
 func (*SendFailure) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{28}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *SendFailure) GetProducer() uint64 {
@@ -2771,7 +2973,7 @@ const (
 
 func (x *Subscribe) Reset() {
 	*x = Subscribe{}
-	mi := &file_geminga_wire_proto_msgTypes[29]
+	mi := &file_geminga_wire_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2783,7 +2985,7 @@ func (x *Subscribe) String() string {
 func (*Subscribe) ProtoMessage() {}
 
 func (x *Subscribe) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[29]
+	mi := &file_geminga_wire_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2796,7 +2998,7 @@ func (x *Subscribe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Subscribe.ProtoReflect.Descriptor instead.
 func (*Subscribe) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{29}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *Subscribe) GetTopic() string {
@@ -2942,7 +3144,7 @@ type Flow struct {
 
 func (x *Flow) Reset() {
 	*x = Flow{}
-	mi := &file_geminga_wire_proto_msgTypes[30]
+	mi := &file_geminga_wire_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2954,7 +3156,7 @@ func (x *Flow) String() string {
 func (*Flow) ProtoMessage() {}
 
 func (x *Flow) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[30]
+	mi := &file_geminga_wire_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2967,7 +3169,7 @@ func (x *Flow) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Flow.ProtoReflect.Descriptor instead.
 func (*Flow) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{30}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *Flow) GetConsumer() uint64 {
@@ -2998,7 +3200,7 @@ type Delivery struct {
 
 func (x *Delivery) Reset() {
 	*x = Delivery{}
-	mi := &file_geminga_wire_proto_msgTypes[31]
+	mi := &file_geminga_wire_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3010,7 +3212,7 @@ func (x *Delivery) String() string {
 func (*Delivery) ProtoMessage() {}
 
 func (x *Delivery) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[31]
+	mi := &file_geminga_wire_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3023,7 +3225,7 @@ func (x *Delivery) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Delivery.ProtoReflect.Descriptor instead.
 func (*Delivery) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{31}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *Delivery) GetConsumer() uint64 {
@@ -3076,7 +3278,7 @@ type Ack struct {
 
 func (x *Ack) Reset() {
 	*x = Ack{}
-	mi := &file_geminga_wire_proto_msgTypes[32]
+	mi := &file_geminga_wire_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3088,7 +3290,7 @@ func (x *Ack) String() string {
 func (*Ack) ProtoMessage() {}
 
 func (x *Ack) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[32]
+	mi := &file_geminga_wire_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3101,7 +3303,7 @@ func (x *Ack) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ack.ProtoReflect.Descriptor instead.
 func (*Ack) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{32}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *Ack) GetConsumer() uint64 {
@@ -3160,7 +3362,7 @@ type AckReply struct {
 
 func (x *AckReply) Reset() {
 	*x = AckReply{}
-	mi := &file_geminga_wire_proto_msgTypes[33]
+	mi := &file_geminga_wire_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3172,7 +3374,7 @@ func (x *AckReply) String() string {
 func (*AckReply) ProtoMessage() {}
 
 func (x *AckReply) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[33]
+	mi := &file_geminga_wire_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3185,7 +3387,7 @@ func (x *AckReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AckReply.ProtoReflect.Descriptor instead.
 func (*AckReply) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{33}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *AckReply) GetConsumer() uint64 {
@@ -3227,7 +3429,7 @@ type Redeliver struct {
 
 func (x *Redeliver) Reset() {
 	*x = Redeliver{}
-	mi := &file_geminga_wire_proto_msgTypes[34]
+	mi := &file_geminga_wire_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3239,7 +3441,7 @@ func (x *Redeliver) String() string {
 func (*Redeliver) ProtoMessage() {}
 
 func (x *Redeliver) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[34]
+	mi := &file_geminga_wire_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3252,7 +3454,7 @@ func (x *Redeliver) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Redeliver.ProtoReflect.Descriptor instead.
 func (*Redeliver) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{34}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *Redeliver) GetConsumer() uint64 {
@@ -3286,7 +3488,7 @@ type ActiveChange struct {
 
 func (x *ActiveChange) Reset() {
 	*x = ActiveChange{}
-	mi := &file_geminga_wire_proto_msgTypes[35]
+	mi := &file_geminga_wire_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3298,7 +3500,7 @@ func (x *ActiveChange) String() string {
 func (*ActiveChange) ProtoMessage() {}
 
 func (x *ActiveChange) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[35]
+	mi := &file_geminga_wire_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3311,7 +3513,7 @@ func (x *ActiveChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ActiveChange.ProtoReflect.Descriptor instead.
 func (*ActiveChange) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{35}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *ActiveChange) GetConsumer() uint64 {
@@ -3337,7 +3539,7 @@ type EndOfTopic struct {
 
 func (x *EndOfTopic) Reset() {
 	*x = EndOfTopic{}
-	mi := &file_geminga_wire_proto_msgTypes[36]
+	mi := &file_geminga_wire_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3349,7 +3551,7 @@ func (x *EndOfTopic) String() string {
 func (*EndOfTopic) ProtoMessage() {}
 
 func (x *EndOfTopic) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[36]
+	mi := &file_geminga_wire_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3362,7 +3564,7 @@ func (x *EndOfTopic) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EndOfTopic.ProtoReflect.Descriptor instead.
 func (*EndOfTopic) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{36}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *EndOfTopic) GetConsumer() uint64 {
@@ -3383,7 +3585,7 @@ type Unsubscribe struct {
 
 func (x *Unsubscribe) Reset() {
 	*x = Unsubscribe{}
-	mi := &file_geminga_wire_proto_msgTypes[37]
+	mi := &file_geminga_wire_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3395,7 +3597,7 @@ func (x *Unsubscribe) String() string {
 func (*Unsubscribe) ProtoMessage() {}
 
 func (x *Unsubscribe) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[37]
+	mi := &file_geminga_wire_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3408,7 +3610,7 @@ func (x *Unsubscribe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Unsubscribe.ProtoReflect.Descriptor instead.
 func (*Unsubscribe) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{37}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *Unsubscribe) GetConsumer() uint64 {
@@ -3444,7 +3646,7 @@ type Seek struct {
 
 func (x *Seek) Reset() {
 	*x = Seek{}
-	mi := &file_geminga_wire_proto_msgTypes[38]
+	mi := &file_geminga_wire_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3456,7 +3658,7 @@ func (x *Seek) String() string {
 func (*Seek) ProtoMessage() {}
 
 func (x *Seek) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[38]
+	mi := &file_geminga_wire_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3469,7 +3671,7 @@ func (x *Seek) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Seek.ProtoReflect.Descriptor instead.
 func (*Seek) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{38}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *Seek) GetConsumer() uint64 {
@@ -3511,7 +3713,7 @@ type LastIDReply struct {
 
 func (x *LastIDReply) Reset() {
 	*x = LastIDReply{}
-	mi := &file_geminga_wire_proto_msgTypes[39]
+	mi := &file_geminga_wire_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3523,7 +3725,7 @@ func (x *LastIDReply) String() string {
 func (*LastIDReply) ProtoMessage() {}
 
 func (x *LastIDReply) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[39]
+	mi := &file_geminga_wire_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3536,7 +3738,7 @@ func (x *LastIDReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LastIDReply.ProtoReflect.Descriptor instead.
 func (*LastIDReply) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{39}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *LastIDReply) GetLast() *ID {
@@ -3569,7 +3771,7 @@ type Connect_Features struct {
 
 func (x *Connect_Features) Reset() {
 	*x = Connect_Features{}
-	mi := &file_geminga_wire_proto_msgTypes[40]
+	mi := &file_geminga_wire_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3581,7 +3783,7 @@ func (x *Connect_Features) String() string {
 func (*Connect_Features) ProtoMessage() {}
 
 func (x *Connect_Features) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[40]
+	mi := &file_geminga_wire_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3594,7 +3796,7 @@ func (x *Connect_Features) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Connect_Features.ProtoReflect.Descriptor instead.
 func (*Connect_Features) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{7, 0}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{9, 0}
 }
 
 func (x *Connect_Features) GetRefreshesCredentials() bool {
@@ -3614,7 +3816,7 @@ type Challenge_Credentials struct {
 
 func (x *Challenge_Credentials) Reset() {
 	*x = Challenge_Credentials{}
-	mi := &file_geminga_wire_proto_msgTypes[41]
+	mi := &file_geminga_wire_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3626,7 +3828,7 @@ func (x *Challenge_Credentials) String() string {
 func (*Challenge_Credentials) ProtoMessage() {}
 
 func (x *Challenge_Credentials) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[41]
+	mi := &file_geminga_wire_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3639,7 +3841,7 @@ func (x *Challenge_Credentials) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Challenge_Credentials.ProtoReflect.Descriptor instead.
 func (*Challenge_Credentials) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{8, 0}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{10, 0}
 }
 
 func (x *Challenge_Credentials) GetMethod() string {
@@ -3666,7 +3868,7 @@ type Connected_Features struct {
 
 func (x *Connected_Features) Reset() {
 	*x = Connected_Features{}
-	mi := &file_geminga_wire_proto_msgTypes[42]
+	mi := &file_geminga_wire_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3678,7 +3880,7 @@ func (x *Connected_Features) String() string {
 func (*Connected_Features) ProtoMessage() {}
 
 func (x *Connected_Features) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[42]
+	mi := &file_geminga_wire_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3691,7 +3893,7 @@ func (x *Connected_Features) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Connected_Features.ProtoReflect.Descriptor instead.
 func (*Connected_Features) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{9, 0}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{11, 0}
 }
 
 func (x *Connected_Features) GetTopicWatchers() bool {
@@ -3719,7 +3921,7 @@ type Subscribe_Range struct {
 
 func (x *Subscribe_Range) Reset() {
 	*x = Subscribe_Range{}
-	mi := &file_geminga_wire_proto_msgTypes[43]
+	mi := &file_geminga_wire_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3731,7 +3933,7 @@ func (x *Subscribe_Range) String() string {
 func (*Subscribe_Range) ProtoMessage() {}
 
 func (x *Subscribe_Range) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[43]
+	mi := &file_geminga_wire_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3744,7 +3946,7 @@ func (x *Subscribe_Range) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Subscribe_Range.ProtoReflect.Descriptor instead.
 func (*Subscribe_Range) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{29, 0}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{31, 0}
 }
 
 func (x *Subscribe_Range) GetFirst() int32 {
@@ -3772,7 +3974,7 @@ type Subscribe_Keys struct {
 
 func (x *Subscribe_Keys) Reset() {
 	*x = Subscribe_Keys{}
-	mi := &file_geminga_wire_proto_msgTypes[44]
+	mi := &file_geminga_wire_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3784,7 +3986,7 @@ func (x *Subscribe_Keys) String() string {
 func (*Subscribe_Keys) ProtoMessage() {}
 
 func (x *Subscribe_Keys) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[44]
+	mi := &file_geminga_wire_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3797,7 +3999,7 @@ func (x *Subscribe_Keys) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Subscribe_Keys.ProtoReflect.Descriptor instead.
 func (*Subscribe_Keys) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{29, 1}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{31, 1}
 }
 
 func (x *Subscribe_Keys) GetSticky() bool {
@@ -3853,7 +4055,27 @@ const file_geminga_wire_proto_rawDesc = "" +
 	"\x06chunks\x18\x1b \x01(\x05R\x06chunks\x12\x14\n" +
 	"\x05chunk\x18\x1d \x01(\x05R\x05chunk\"#\n" +
 	"\aRequest\x12\x18\n" +
-	"\arequest\x18\x01 \x01(\x04R\arequest\"A\n" +
+	"\arequest\x18\x01 \x01(\x04R\arequest\"E\n" +
+	"\rConsumerStats\x12\x18\n" +
+	"\arequest\x18\x01 \x01(\x04R\arequest\x12\x1a\n" +
+	"\bconsumer\x18\x04 \x01(\x04R\bconsumer\"\x93\x03\n" +
+	"\x12ConsumerStatsReply\x12\x18\n" +
+	"\arequest\x18\x01 \x01(\x04R\arequest\x12!\n" +
+	"\fmessage_rate\x18\x04 \x01(\x01R\vmessageRate\x12\x1b\n" +
+	"\tbyte_rate\x18\x05 \x01(\x01R\bbyteRate\x12'\n" +
+	"\x0fredelivery_rate\x18\x06 \x01(\x01R\x0eredeliveryRate\x12\x12\n" +
+	"\x04name\x18\a \x01(\tR\x04name\x12\x18\n" +
+	"\apermits\x18\b \x01(\x04R\apermits\x12\x18\n" +
+	"\aunacked\x18\t \x01(\x04R\aunacked\x12\x18\n" +
+	"\ablocked\x18\n" +
+	" \x01(\bR\ablocked\x12\x18\n" +
+	"\aaddress\x18\v \x01(\tR\aaddress\x12\x14\n" +
+	"\x05since\x18\f \x01(\tR\x05since\x12\x12\n" +
+	"\x04type\x18\r \x01(\tR\x04type\x12\x1f\n" +
+	"\vexpiry_rate\x18\x0e \x01(\x01R\n" +
+	"expiryRate\x12\x18\n" +
+	"\abacklog\x18\x0f \x01(\x04R\abacklog\x12\x19\n" +
+	"\back_rate\x18\x10 \x01(\x01R\aackRate\"A\n" +
 	"\rClientRequest\x12\x16\n" +
 	"\x06client\x18\x01 \x01(\x04R\x06client\x12\x18\n" +
 	"\arequest\x18\x02 \x01(\x04R\arequest\"l\n" +
@@ -4213,7 +4435,7 @@ func file_geminga_wire_proto_rawDescGZIP() []byte {
 }
 
 var file_geminga_wire_proto_enumTypes = make([]protoimpl.EnumInfo, 6)
-var file_geminga_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 45)
+var file_geminga_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 47)
 var file_geminga_wire_proto_goTypes = []any{
 	(Kind)(0),                     // 0: geminga.wire.Kind
 	(Code)(0),                     // 1: geminga.wire.Code
@@ -4225,71 +4447,73 @@ var file_geminga_wire_proto_goTypes = []any{
 	(*ID)(nil),                    // 7: geminga.wire.ID
 	(*Metadata)(nil),              // 8: geminga.wire.Metadata
 	(*Request)(nil),               // 9: geminga.wire.Request
-	(*ClientRequest)(nil),         // 10: geminga.wire.ClientRequest
-	(*Reconnect)(nil),             // 11: geminga.wire.Reconnect
-	(*Failure)(nil),               // 12: geminga.wire.Failure
-	(*Connect)(nil),               // 13: geminga.wire.Connect
-	(*Challenge)(nil),             // 14: geminga.wire.Challenge
-	(*Connected)(nil),             // 15: geminga.wire.Connected
-	(*Lookup)(nil),                // 16: geminga.wire.Lookup
-	(*LookupReply)(nil),           // 17: geminga.wire.LookupReply
-	(*Partitions)(nil),            // 18: geminga.wire.Partitions
-	(*PartitionsReply)(nil),       // 19: geminga.wire.PartitionsReply
-	(*ListTopics)(nil),            // 20: geminga.wire.ListTopics
-	(*ListTopicsReply)(nil),       // 21: geminga.wire.ListTopicsReply
-	(*Watch)(nil),                 // 22: geminga.wire.Watch
-	(*WatchStarted)(nil),          // 23: geminga.wire.WatchStarted
-	(*WatchUpdate)(nil),           // 24: geminga.wire.WatchUpdate
-	(*OpenProducer)(nil),          // 25: geminga.wire.OpenProducer
-	(*ProducerOpened)(nil),        // 26: geminga.wire.ProducerOpened
-	(*Schema)(nil),                // 27: geminga.wire.Schema
-	(*GetSchema)(nil),             // 28: geminga.wire.GetSchema
-	(*SchemaFound)(nil),           // 29: geminga.wire.SchemaFound
-	(*DeclareSchema)(nil),         // 30: geminga.wire.DeclareSchema
-	(*SchemaDeclared)(nil),        // 31: geminga.wire.SchemaDeclared
-	(*Send)(nil),                  // 32: geminga.wire.Send
-	(*Receipt)(nil),               // 33: geminga.wire.Receipt
-	(*SendFailure)(nil),           // 34: geminga.wire.SendFailure
-	(*Subscribe)(nil),             // 35: geminga.wire.Subscribe
-	(*Flow)(nil),                  // 36: geminga.wire.Flow
-	(*Delivery)(nil),              // 37: geminga.wire.Delivery
-	(*Ack)(nil),                   // 38: geminga.wire.Ack
-	(*AckReply)(nil),              // 39: geminga.wire.AckReply
-	(*Redeliver)(nil),             // 40: geminga.wire.Redeliver
-	(*ActiveChange)(nil),          // 41: geminga.wire.ActiveChange
-	(*EndOfTopic)(nil),            // 42: geminga.wire.EndOfTopic
-	(*Unsubscribe)(nil),           // 43: geminga.wire.Unsubscribe
-	(*Seek)(nil),                  // 44: geminga.wire.Seek
-	(*LastIDReply)(nil),           // 45: geminga.wire.LastIDReply
-	(*Connect_Features)(nil),      // 46: geminga.wire.Connect.Features
-	(*Challenge_Credentials)(nil), // 47: geminga.wire.Challenge.Credentials
-	(*Connected_Features)(nil),    // 48: geminga.wire.Connected.Features
-	(*Subscribe_Range)(nil),       // 49: geminga.wire.Subscribe.Range
-	(*Subscribe_Keys)(nil),        // 50: geminga.wire.Subscribe.Keys
+	(*ConsumerStats)(nil),         // 10: geminga.wire.ConsumerStats
+	(*ConsumerStatsReply)(nil),    // 11: geminga.wire.ConsumerStatsReply
+	(*ClientRequest)(nil),         // 12: geminga.wire.ClientRequest
+	(*Reconnect)(nil),             // 13: geminga.wire.Reconnect
+	(*Failure)(nil),               // 14: geminga.wire.Failure
+	(*Connect)(nil),               // 15: geminga.wire.Connect
+	(*Challenge)(nil),             // 16: geminga.wire.Challenge
+	(*Connected)(nil),             // 17: geminga.wire.Connected
+	(*Lookup)(nil),                // 18: geminga.wire.Lookup
+	(*LookupReply)(nil),           // 19: geminga.wire.LookupReply
+	(*Partitions)(nil),            // 20: geminga.wire.Partitions
+	(*PartitionsReply)(nil),       // 21: geminga.wire.PartitionsReply
+	(*ListTopics)(nil),            // 22: geminga.wire.ListTopics
+	(*ListTopicsReply)(nil),       // 23: geminga.wire.ListTopicsReply
+	(*Watch)(nil),                 // 24: geminga.wire.Watch
+	(*WatchStarted)(nil),          // 25: geminga.wire.WatchStarted
+	(*WatchUpdate)(nil),           // 26: geminga.wire.WatchUpdate
+	(*OpenProducer)(nil),          // 27: geminga.wire.OpenProducer
+	(*ProducerOpened)(nil),        // 28: geminga.wire.ProducerOpened
+	(*Schema)(nil),                // 29: geminga.wire.Schema
+	(*GetSchema)(nil),             // 30: geminga.wire.GetSchema
+	(*SchemaFound)(nil),           // 31: geminga.wire.SchemaFound
+	(*DeclareSchema)(nil),         // 32: geminga.wire.DeclareSchema
+	(*SchemaDeclared)(nil),        // 33: geminga.wire.SchemaDeclared
+	(*Send)(nil),                  // 34: geminga.wire.Send
+	(*Receipt)(nil),               // 35: geminga.wire.Receipt
+	(*SendFailure)(nil),           // 36: geminga.wire.SendFailure
+	(*Subscribe)(nil),             // 37: geminga.wire.Subscribe
+	(*Flow)(nil),                  // 38: geminga.wire.Flow
+	(*Delivery)(nil),              // 39: geminga.wire.Delivery
+	(*Ack)(nil),                   // 40: geminga.wire.Ack
+	(*AckReply)(nil),              // 41: geminga.wire.AckReply
+	(*Redeliver)(nil),             // 42: geminga.wire.Redeliver
+	(*ActiveChange)(nil),          // 43: geminga.wire.ActiveChange
+	(*EndOfTopic)(nil),            // 44: geminga.wire.EndOfTopic
+	(*Unsubscribe)(nil),           // 45: geminga.wire.Unsubscribe
+	(*Seek)(nil),                  // 46: geminga.wire.Seek
+	(*LastIDReply)(nil),           // 47: geminga.wire.LastIDReply
+	(*Connect_Features)(nil),      // 48: geminga.wire.Connect.Features
+	(*Challenge_Credentials)(nil), // 49: geminga.wire.Challenge.Credentials
+	(*Connected_Features)(nil),    // 50: geminga.wire.Connected.Features
+	(*Subscribe_Range)(nil),       // 51: geminga.wire.Subscribe.Range
+	(*Subscribe_Keys)(nil),        // 52: geminga.wire.Subscribe.Keys
 }
 var file_geminga_wire_proto_depIdxs = []int32{
 	6,  // 0: geminga.wire.Metadata.properties:type_name -> geminga.wire.Property
 	1,  // 1: geminga.wire.Failure.code:type_name -> geminga.wire.Code
-	46, // 2: geminga.wire.Connect.features:type_name -> geminga.wire.Connect.Features
-	47, // 3: geminga.wire.Challenge.credentials:type_name -> geminga.wire.Challenge.Credentials
-	48, // 4: geminga.wire.Connected.features:type_name -> geminga.wire.Connected.Features
+	48, // 2: geminga.wire.Connect.features:type_name -> geminga.wire.Connect.Features
+	49, // 3: geminga.wire.Challenge.credentials:type_name -> geminga.wire.Challenge.Credentials
+	50, // 4: geminga.wire.Connected.features:type_name -> geminga.wire.Connected.Features
 	2,  // 5: geminga.wire.LookupReply.outcome:type_name -> geminga.wire.LookupReply.Outcome
 	1,  // 6: geminga.wire.LookupReply.code:type_name -> geminga.wire.Code
 	1,  // 7: geminga.wire.PartitionsReply.code:type_name -> geminga.wire.Code
 	3,  // 8: geminga.wire.ListTopics.domain:type_name -> geminga.wire.ListTopics.Domain
 	6,  // 9: geminga.wire.OpenProducer.properties:type_name -> geminga.wire.Property
-	27, // 10: geminga.wire.OpenProducer.schema:type_name -> geminga.wire.Schema
+	29, // 10: geminga.wire.OpenProducer.schema:type_name -> geminga.wire.Schema
 	4,  // 11: geminga.wire.OpenProducer.access:type_name -> geminga.wire.OpenProducer.Access
 	6,  // 12: geminga.wire.Schema.properties:type_name -> geminga.wire.Property
-	27, // 13: geminga.wire.SchemaFound.schema:type_name -> geminga.wire.Schema
-	27, // 14: geminga.wire.DeclareSchema.schema:type_name -> geminga.wire.Schema
+	29, // 13: geminga.wire.SchemaFound.schema:type_name -> geminga.wire.Schema
+	29, // 14: geminga.wire.DeclareSchema.schema:type_name -> geminga.wire.Schema
 	7,  // 15: geminga.wire.Receipt.id:type_name -> geminga.wire.ID
 	1,  // 16: geminga.wire.SendFailure.code:type_name -> geminga.wire.Code
 	5,  // 17: geminga.wire.Subscribe.mode:type_name -> geminga.wire.Subscribe.Mode
 	7,  // 18: geminga.wire.Subscribe.start:type_name -> geminga.wire.ID
 	6,  // 19: geminga.wire.Subscribe.properties:type_name -> geminga.wire.Property
-	27, // 20: geminga.wire.Subscribe.schema:type_name -> geminga.wire.Schema
-	50, // 21: geminga.wire.Subscribe.keys:type_name -> geminga.wire.Subscribe.Keys
+	29, // 20: geminga.wire.Subscribe.schema:type_name -> geminga.wire.Schema
+	52, // 21: geminga.wire.Subscribe.keys:type_name -> geminga.wire.Subscribe.Keys
 	6,  // 22: geminga.wire.Subscribe.subscription_properties:type_name -> geminga.wire.Property
 	7,  // 23: geminga.wire.Delivery.id:type_name -> geminga.wire.ID
 	7,  // 24: geminga.wire.Ack.ids:type_name -> geminga.wire.ID
@@ -4298,7 +4522,7 @@ var file_geminga_wire_proto_depIdxs = []int32{
 	7,  // 27: geminga.wire.Seek.id:type_name -> geminga.wire.ID
 	7,  // 28: geminga.wire.LastIDReply.last:type_name -> geminga.wire.ID
 	7,  // 29: geminga.wire.LastIDReply.acked_through:type_name -> geminga.wire.ID
-	49, // 30: geminga.wire.Subscribe.Keys.ranges:type_name -> geminga.wire.Subscribe.Range
+	51, // 30: geminga.wire.Subscribe.Keys.ranges:type_name -> geminga.wire.Subscribe.Range
 	31, // [31:31] is the sub-list for method output_type
 	31, // [31:31] is the sub-list for method input_type
 	31, // [31:31] is the sub-list for extension type_name
@@ -4317,7 +4541,7 @@ func file_geminga_wire_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_geminga_wire_proto_rawDesc), len(file_geminga_wire_proto_rawDesc)),
 			NumEnums:      6,
-			NumMessages:   45,
+			NumMessages:   47,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

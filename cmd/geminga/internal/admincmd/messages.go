@@ -38,7 +38,15 @@ func messageVerbs() []adminVerb {
 			inPath.option("entryId", "e", "entry", intValue, "its place there").required("3")).withPerform(showEntry),
 		verb("get-message-id TOPIC", "Show the id of the first message from a time on", "GET "+t+"/messageid/{time}",
 			inPath.option("datetime", "d", "time", timestampValue, "the time").required("2026-06-28T16:53:08Z")),
+		verb("get-message-id-by-index TOPIC", "Show the id of the entry that has a region's nth message", "GET "+t+"/getMessageIdByIndex",
+			inQuery.option("index", "i", "index", intValue, "how many messages came before it").required("0")),
 		verb("last-message-id TOPIC", "Show the id of the last message", "GET "+t+"/lastMessageId"),
+
+		verb("get-backlog TOPIC", "Show a topic's ledgers, and each subscription's backlog", "GET "+t+"/backlog"),
+		verb("get-backlog-size TOPIC", "Show the bytes that follow a message", "PUT "+t+"/backlogSize",
+			bodyOption("messageId", "m", messageIDValue, "earliest or LEDGER:ENTRY").withDefault("earliest")),
+		verb("analyze-backlog TOPIC", "Count the entries and messages of a backlog, by reading it", "POST "+s+"/analyzeBacklog", subscription,
+			bodyOption("position", "p", messageIDValue, "start at this LEDGER:ENTRY")),
 
 		verb("skip TOPIC", "Acknowledge the first entries of a backlog", "POST "+s+"/skip/{count}", subscription,
 			inPath.option("count", "n", "count", intValue, "how many").required("10")),
@@ -50,6 +58,7 @@ func messageVerbs() []adminVerb {
 		verb("reset-cursor TOPIC", "Move a subscription back or forward", "POST "+s+"/resetcursor/{time}", subscription,
 			inPath.option("time", "t", "time", timeAgoValue, "to this long ago").withExample("3h"),
 			bodyOption("messageId", "m", messageIDValue, "to earliest, latest or LEDGER:ENTRY"), excluded).withPrepare(timeOrID("--time or --messageId")),
+		verb("trim-topic TOPIC", "Delete now the ledgers that nothing needs", "POST "+t+"/trim"),
 		verb("truncate TOPIC", "Drop all of a topic's messages", "DELETE "+t+"/truncate"),
 		verb("terminate TOPIC", "Close a topic to producers for good", "POST "+t+"/terminate"),
 		verb("partitioned-terminate TOPIC", "Close every partition to producers for good", "POST "+t+"/terminate/partitions"),

@@ -164,6 +164,7 @@ var (
 	millisValue    = scaledValue("time", milliUnits, 1, "write a whole number of seconds, or of ms, m, h, d, w or y")
 	decimalValue   = valueKind{name: "number", parse: parseDecimal}
 	pairsValue     = valueKind{name: "key=value,...", repeatable: true, parse: parsePairs}
+	noPairsValue   = valueKind{name: "bool", isBoolFlag: true, parse: func(text string) (any, error) { return map[string]string{}, takesNoValue(text) }}
 	messageIDValue = valueKind{name: "position", parse: parseMessageID, choices: []string{"earliest", "latest"}}
 	timeUnits      = map[string]int64{"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400}
 	milliUnits     = map[string]int64{"ms": 1, "": 1e3, "s": 1e3, "m": 60e3, "h": 3600e3, "d": 86400e3, "w": 7 * 86400e3, "y": 365 * 86400e3}
@@ -310,6 +311,9 @@ func verbsOf(spec policy.Spec, level policy.Level) []adminVerb {
 		get.route += "Map"
 		set.prepare = needsQuotaLimit
 	}
+	if level == policy.TopicLevel && spec.Name == policy.SubscriptionRatePolicy {
+		return []adminVerb{ofOneSubscription(get), ofOneSubscription(set), ofOneSubscription(remove)}
+	}
 	return []adminVerb{get, set, remove}
 }
 
@@ -341,14 +345,30 @@ func optionOf(p policy.Param) adminOption {
 			return nil, errors.New("write " + p.Usage)
 		}}
 	case p.Sends != "":
-		o.value.parse = func(text string) (any, error) {
-			if text != "true" {
-				return nil, errors.New("it takes no value")
-			}
-			return p.Sends, nil
-		}
+		o.value.parse = func(text string) (any, error) { return p.Sends, takesNoValue(text) }
 	}
 	return o
+}
+
+func takesNoValue(text string) error {
+	if text != "true" {
+		return errors.New("it takes no value")
+	}
+	return nil
+}
+
+// ofOneSubscription lets a verb on the rate of every subscription name one.
+func ofOneSubscription(v adminVerb) adminVerb {
+	v.options = append(slices.Clip(v.options), inQuery.option("subscription", "s", "subscription", textValue, "the rate of this subscription alone"))
+	return v.withPrepare(func(r *adminRequest) error {
+		if name := r.query.Get("subscription"); name != "" {
+			r.path = strings.TrimSuffix(r.path, policy.SubscriptionRatePolicy) + names.Escape(name) + "/dispatchRate"
+		} else if r.query.Has("subscription") {
+			return cli.Usagef("--subscription is empty")
+		}
+		r.query.Del("subscription")
+		return nil
+	})
 }
 
 // needsChoice refuses a switch that is left out, which the server would read as off.

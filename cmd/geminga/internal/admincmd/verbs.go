@@ -38,7 +38,8 @@ func addNouns(admin *cobra.Command, s *nodeclient.Client) {
 	noun("tenants", "Tenants and their limits", tenantVerbs())
 	noun("namespaces", "Namespaces, their policies and permissions", slices.Concat(namespaceVerbs(), namespaceBacklogVerbs(), namespacePolicies))
 	noun("topics", "Topics, partitions and subscriptions", topicVerbs())
-	noun("topicPolicies", "The policies of one topic", policyVerbs(policy.TopicLevel, policy.Specs(policy.TopicLevel)))
+	noun("topicPolicies", "The policies of one topic", append(policyVerbs(policy.TopicLevel, policy.Specs(policy.TopicLevel)),
+		verb("delete TOPIC", "Unset all of a topic's policies, local and global", "DELETE "+topicRoute+"/policies")))
 	noun("schemas", "The schemas of a topic", schemaVerbs())
 	noun("brokers", "A region's brokers", brokerVerbs())
 	noun("broker-stats", "The broker that answers", brokerStatsVerbs)
@@ -197,19 +198,29 @@ func topicVerbs() []adminVerb {
 	partitions := inBody.option("partitions", "p", "partitions", intValue, "how many partitions").required("4")
 	policies := slices.DeleteFunc(policy.Specs(policy.TopicLevel), func(spec policy.Spec) bool { return !spec.AlsoUnderTopics })
 	evict := forceOption("close its clients first")
+	figures := []adminOption{
+		inQuery.option("get-precise-backlog", "", "getPreciseBacklog", boolValue, "has no effect: backlogs are always exact"),
+		inQuery.option("get-subscription-backlog-size", "", "subscriptionBacklogSize", boolValue, "show each backlog's bytes (default true)"),
+		inQuery.option("get-earliest-time-in-backlog", "", "getEarliestTimeInBacklog", boolValue, "show the publish time at which each backlog starts"),
+	}
+	const properties = t + "/subscription/{subscription}/properties"
 	return slices.Concat(permissionVerbs("TOPIC", t), messageVerbs(), policyVerbs(policy.TopicLevel, policies), []adminVerb{
 		verb("list NAMESPACE", "List a namespace's topics and partitions", "GET admin/v2/namespaces/{NAMESPACE}/topics",
-			inQuery.option("topic-domain", "", "mode", domainValue, "only the persistent or the non-persistent ones").withDefault("all")),
+			inQuery.option("topic-domain", "", "mode", domainValue, "only the persistent or the non-persistent ones").withDefault("all"),
+			inQuery.option("bundle", "b", "bundle", textValue, "only those of this bundle"),
+			inQuery.option("include-system-topic", "", "includeSystemTopic", boolValue, "also the topic that holds the others' policies")),
 		verb("list-partitioned-topics NAMESPACE", "List a namespace's partitioned topics", "GET admin/v2/persistent/{NAMESPACE}/partitioned"),
 		verb("create TOPIC", "Add a topic", "PUT "+t, bodyOption("metadata", "m", pairsValue, "its properties")),
 		verb("create-partitioned-topic TOPIC", "Add a partitioned topic", "PUT "+t+"/partitions", partitions, inBody.option("metadata", "m", "properties", pairsValue, "its properties")),
 		verb("update-partitioned-topic TOPIC", "Raise the number of partitions", "POST "+t+"/partitions", partitions),
-		verb("get-partitioned-topic-metadata TOPIC", "Show the number of partitions", "GET "+t+"/partitions"),
-		verb("stats TOPIC", "Show a topic's traffic, clients and backlogs", "GET "+t+"/stats"),
-		verb("stats-internal TOPIC", "Show a topic's ledgers and cursors", "GET "+t+"/internalStats"),
+		verb("create-missed-partitions TOPIC", "Make the partitions that have not been used yet", "POST "+t+"/createMissedPartitions"),
+		verb("get-partitioned-topic-metadata TOPIC", "Show the number of partitions, and the properties", "GET "+t+"/partitions"),
+		verb("stats TOPIC", "Show a topic's traffic, clients and backlogs", "GET "+t+"/stats", figures...),
+		verb("stats-internal TOPIC", "Show a topic's ledgers and cursors", "GET "+t+"/internalStats",
+			inQuery.option("metadata", "m", "metadata", boolValue, "also show where each ledger is")),
 		verb("info-internal TOPIC", "Show a topic's ledgers and cursors, in brief", "GET "+t+"/internal-info"),
 		verb("partitioned-stats TOPIC", "Show the stats of all partitions together", "GET "+t+"/partitioned-stats",
-			inQuery.option("per-partition", "", "perPartition", boolValue, "show each partition too").withDefault("false")),
+			append(figures, inQuery.option("per-partition", "", "perPartition", boolValue, "show each partition too").withDefault("false"))...),
 		verb("partitioned-stats-internal TOPIC", "Show each partition's ledgers and cursors", "GET "+t+"/partitioned-internalStats"),
 		verb("lookup TOPIC", "Show the broker that owns a topic", "GET lookup/v2/topic/{TOPIC}"),
 		verb("bundle-range TOPIC", "Show a topic's bundle", "GET lookup/v2/topic/{TOPIC}/bundle"),
@@ -220,7 +231,12 @@ func topicVerbs() []adminVerb {
 		verb("subscriptions TOPIC", "List a topic's subscriptions", "GET "+t+"/subscriptions"),
 		verb("create-subscription TOPIC", "Add a subscription", "PUT "+t+"/subscription/{subscription}", subscription,
 			bodyOption("messageId", "m", messageIDValue, "where it starts: earliest, latest or LEDGER:ENTRY").withDefault("latest"),
-			inQuery.option("replicated", "r", "replicated", boolValue, "have its acks reach the other regions")),
+			inQuery.option("replicated", "r", "replicated", boolValue, "have its acks reach the other regions"),
+			inBody.option("property", "p", "properties", pairsValue, "its properties")),
+		verb("get-subscription-properties TOPIC", "Show a subscription's properties", "GET "+properties, subscription),
+		verb("update-subscription-properties TOPIC", "Replace a subscription's properties", "PUT "+properties, subscription,
+			bodyOption("property", "p", pairsValue, "the properties").withExample("owner=billing"),
+			bodyOption("clear", "c", noPairsValue, "remove them all")).withPrepare(needsChoice("", "give --property or --clear")),
 		verb("get-replicated-subscription-status TOPIC", "Show whether a subscription's acks reach other regions", "GET "+replicated, subscription),
 		verb("set-replicated-subscription-status TOPIC", "Start or stop replicating a subscription, in every region", "POST "+replicated,
 			bodyOption("enable", "e", boolValue, "turn replication on").withExample("true"),
