@@ -70,7 +70,7 @@ func TestAdminReadsMessages(t *testing.T) {
 	for path, status := range map[string]int{
 		"t/subscription/s/position/6": 404, "t/subscription/none/position/2": 200, "t/subscription/s/position/0": 412,
 		"t/ledger/1/entry/99": 404, "t/ledger/x/entry/0": 412, "t/examinemessage?messagePosition=7": 404, "t/examinemessage": 422,
-		"t/examinemessage?initialPosition=middle": 412, "t/messageid/9000000000000": 404, "none/lastMessageId": 404, "parts/lastMessageId": 405,
+		"t/examinemessage?initialPosition=middle": 412, "t/messageid/9000000000000": 404, "none/lastMessageId": 404, "parts/lastMessageId": 404,
 	} {
 		r.answer(status, "GET", topics+path, "")
 	}

@@ -72,8 +72,8 @@ func TestNonPersistentTopics(t *testing.T) {
 	}
 	_, stats := r.answer(200, "GET", nonPersistentTopics+"/parts/partitioned-stats", "")
 	refused(t, errors.New(stats), `"msgInCounter":2`, `"storageSize":0`)
-	r.answer(405, "POST", nonPersistentTopics+"/t/terminate", "")
-	r.answer(405, "PUT", nonPersistentTopics+"/t/subscription/durable", "")
+	r.answer(406, "POST", nonPersistentTopics+"/t/terminate", "")
+	r.answer(400, "PUT", nonPersistentTopics+"/t/subscription/durable", "")
 	r.answer(204, "DELETE", nonPersistentTopics+"/t?force=true", "")
 	same(t, r.stored("t"), []string{"kept"})
 }

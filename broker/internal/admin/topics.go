@@ -126,7 +126,7 @@ func (h *topicHandlers) listTopicsByMode(r *request) (any, error) {
 	case "", "PERSISTENT", "NON_PERSISTENT":
 		return r.topicNamesAsRequested(inDomain(topics, mode != "NON_PERSISTENT")), err
 	default:
-		return nil, errcode.Invalid.Errorf("the mode %.50q is not one of PERSISTENT, NON_PERSISTENT and ALL", mode)
+		return nil, wrongTypeError{errcode.Invalid.Errorf("the mode %.50q is not one of PERSISTENT, NON_PERSISTENT and ALL", mode)}
 	}
 }
 
