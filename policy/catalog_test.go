@@ -265,7 +265,7 @@ func TestARefusalChangesNothing(t *testing.T) {
 		{c.Namespaces.SetReplication(ctx, shop, []string{"a", "c"}), errcode.Forbidden},
 		{c.Namespaces.SetReplication(ctx, shop, nil), errcode.Invalid},
 		{c.Namespaces.SetRegions(ctx, shop, []string{"a"}), errcode.Forbidden},
-		{retain(t, c, shop, &policy.Retention{Minutes: 5}), errcode.Invalid},
+		{retain(t, c, shop, &policy.Retention{Minutes: 5}), errcode.Malformed},
 		{retain(t, c, missing, forever), errcode.NotFound},
 		{c.Partitions.Grow(ctx, orders, 2), errcode.Invalid},
 		{c.Partitions.Create(ctx, orders.WithPartition(0), 2), errcode.Invalid},

@@ -121,9 +121,9 @@ func ceilUnits(d, unit time.Duration) int64 {
 // Pulsar has the status 400 for what these two checks refuse, and 412 for most others.
 
 func (r Retention) check() error {
-	return cmp.Or(
+	return errcode.Malformed.Wrap(cmp.Or(
 		require(r.Minutes >= -1 && r.Megabytes >= -1, "a retention limit cannot be below -1, which means no limit"),
-		require((r.Minutes == 0) == (r.Megabytes == 0), "a retention limit of 0 keeps nothing, whatever the other is: use -1 for no limit, or 0 for both"))
+		require((r.Minutes == 0) == (r.Megabytes == 0), "a retention limit of 0 keeps nothing, whatever the other is: use -1 for no limit, or 0 for both")))
 }
 
 func (p Persistence) check() error {

@@ -119,7 +119,7 @@ func TestABadRequestSaysWhyAndChangesNothing(t *testing.T) {
 		{create, `{"replication_clusters":["mars"]}`, 403, `does not allow region "mars"`},
 		{create, `{"bundles":`, 400, "not valid JSON"},
 		{create, strings.Repeat(" ", 1<<20+1), 413, "limit"},
-		{"POST " + shop + "/retention", `{"retentionTimeInMinutes":5,"retentionSizeInMB":0}`, 412, "-1 for no limit"},
+		{"POST " + shop + "/retention", `{"retentionTimeInMinutes":5,"retentionSizeInMB":0}`, 400, "-1 for no limit"},
 		{"POST " + shop + "/retention", `{"retentionTimeInMinute":5}`, 400, `unknown field "retentionTimeInMinute"`},
 		{"POST " + shop + "/replication", "null", 412, "needs a body"},
 		{"PUT " + shop + "/0x0_0x1/unload", "", 412, "no bundle"},

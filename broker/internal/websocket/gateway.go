@@ -29,6 +29,7 @@ import (
 	ws "github.com/coder/websocket"
 
 	"github.com/geminga-mq/geminga/broker/internal/directory"
+	"github.com/geminga-mq/geminga/broker/internal/input"
 	"github.com/geminga-mq/geminga/broker/internal/lookup"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/auth"
@@ -189,7 +190,7 @@ func (g *Gateway) serve(ctx context.Context, w http.ResponseWriter, r *http.Requ
 	defer s.end(nil)
 	defer context.AfterFunc(ctx, func() { s.end(errStopping) })()
 
-	q := &query{Values: r.URL.Query()}
+	q := &query{Reader: input.NewReader(r.URL)}
 	var e endpoint
 	readLimit := int64(maxCommand)
 	if s.Role == Producer {
@@ -206,6 +207,8 @@ func (g *Gateway) serve(ctx context.Context, w http.ResponseWriter, r *http.Requ
 	if err != nil {
 		return err
 	}
+	q.Needless("token") // the caller has been authenticated
+	q.Warn(w.Header())
 	// The origin has been checked.
 	s.socket, err = ws.Accept(gatheringUpgrade{w}, r, &ws.AcceptOptions{InsecureSkipVerify: true})
 	if err != nil {
@@ -296,7 +299,7 @@ func (s *session) keepAlive() error {
 
 // query reads the parameters of an upgrade, and keeps the first error.
 type query struct {
-	url.Values
+	*input.Reader
 	err error
 }
 
