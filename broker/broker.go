@@ -66,6 +66,8 @@ type Options struct {
 	Probes *probes.Probes
 	// Auth tells who callers are. If it is nil, each is a superuser.
 	Auth *auth.Authenticator
+	// Stop is called when an admin asks the node to stop. It must not wait for that. If it is nil, that is refused.
+	Stop func()
 
 	// MaxMessageSize is the largest message in bytes; 5 MiB if zero.
 	MaxMessageSize int
@@ -238,7 +240,7 @@ func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *sta
 	s.http = admin.Serve(nonNilListeners(o.HTTP, o.HTTPS, o.SharedHTTP), admin.Options{
 		Options:      ops.Options{Options: p, Ownership: s.topics.Ownership(), Topics: s.topics, Lookup: resolver},
 		TopicMetrics: topicMetrics.Metrics, Sockets: sockets, Failover: moves,
-		Metrics: o.Metrics, Probes: o.Probes, Auth: o.Auth, Logger: logger, ConnLimiter: o.Limits.connLimiter("HTTP", httpFileShare, logger),
+		Metrics: o.Metrics, Probes: o.Probes, Auth: o.Auth, Stop: o.Stop, Logger: logger, ConnLimiter: o.Limits.connLimiter("HTTP", httpFileShare, logger),
 	})
 }
 
@@ -296,7 +298,7 @@ func (l Limits) connLimiter(protocol string, fileShare int, logger *slog.Logger)
 func Proxy(o Options) (stop func()) {
 	server := admin.Serve(nonNilListeners(o.HTTP, o.HTTPS), admin.Options{
 		Options: ops.Options{Options: registry.Options{Node: o.Node}}, ConnLimiter: o.Limits.connLimiter("HTTP", httpFileShare, o.Logger),
-		Metrics: cmp.Or(o.Metrics, prometheus.NewRegistry()), Probes: o.Probes, Auth: o.Auth, Logger: o.Logger,
+		Metrics: cmp.Or(o.Metrics, prometheus.NewRegistry()), Probes: o.Probes, Auth: o.Auth, Stop: o.Stop, Logger: o.Logger,
 	})
 	return func() { server.Close(context.Background()) }
 }

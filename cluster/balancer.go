@@ -66,6 +66,11 @@ func (o *Ownership) awaitStartingBrokers(ctx context.Context) {
 	}
 }
 
+func (p placement) only(broker string) placement {
+	p.brokers = slices.DeleteFunc(slices.Clone(p.brokers), func(b balance.Broker) bool { return b.Name != broker })
+	return p
+}
+
 func (p placement) without(broker string) placement {
 	p.brokers = slices.DeleteFunc(p.brokers, func(b balance.Broker) bool { return b.Name == broker })
 	return p

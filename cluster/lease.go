@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
@@ -144,23 +145,29 @@ func (o *Ownership) checkStore(ctx context.Context) {
 
 const releaseMethod = "bundle.release"
 
-// releaseRequest asks a bundle's owner to let it go, whole or in halves.
+// releaseRequest asks a bundle's owner to let it go, whole or in parts. An owner of version 1 knows only Bundle and Split,
+// and splits in the middle.
 type releaseRequest struct {
 	Bundle Bundle
 	Split  bool
+	At     []uint32 `json:",omitempty"`
+	Keep   bool     `json:",omitempty"`
+	To     string   `json:",omitempty"`
 }
 
-// Unload makes a bundle's owner close its topics and hand it to the least loaded other broker.
-func (o *Ownership) Unload(ctx context.Context, bundle Bundle) error {
-	return o.requestRelease(ctx, releaseRequest{Bundle: bundle})
+// Unload makes a bundle's owner close its topics and hand it to the named broker, or if none is named, to the least loaded
+// other one. The balancer leaves it with a named broker for shedCooldown.
+func (o *Ownership) Unload(ctx context.Context, bundle Bundle, to string) error {
+	return o.requestRelease(ctx, releaseRequest{Bundle: bundle, To: to})
 }
 
-// Split closes a bundle's topics and gives each half of it to the least loaded broker.
-func (o *Ownership) Split(ctx context.Context, bundle Bundle) error {
-	if bundle.High-bundle.Low < 2 {
-		return fmt.Errorf("bundle %s is too narrow to split", bundle)
+// Split closes a bundle's topics and cuts it at some rising hashes. Its owner keeps the parts, or gives each to the least
+// loaded broker.
+func (o *Ownership) Split(ctx context.Context, bundle Bundle, at []uint32, keep bool) error {
+	if _, err := bundle.cut(at); err != nil {
+		return err
 	}
-	return o.requestRelease(ctx, releaseRequest{Bundle: bundle, Split: true})
+	return o.requestRelease(ctx, releaseRequest{Bundle: bundle, Split: true, At: at, Keep: keep})
 }
 
 func (o *Ownership) requestRelease(ctx context.Context, r releaseRequest) error {
@@ -197,17 +204,21 @@ func (o *Ownership) releaseLocal(ctx context.Context, r releaseRequest) error {
 		return err
 	}
 	p := o.newPlacement()
+	successor, err := o.successorFor(r, p)
+	if err != nil {
+		return err
+	}
 	o.mu.Lock()
 	lease := o.leases[r.Bundle.key()]
 	held := lease != nil && lease.Bundle == r.Bundle && !lease.Ended()
-	if held && r.Split {
-		lease.end(func(ctx context.Context) error { return o.assign(ctx, p, lease.Guard, lease.Bundle.halves()...) })
+	if held && successor != nil {
+		lease.end(func(ctx context.Context) error { return o.commit(ctx, lease.Guard, successor...) })
 	} else if held {
 		o.handOver(lease, p.without(o.node.self.Name))
 	}
 	o.mu.Unlock()
 
-	if !held && r.Split {
+	if !held && successor != nil {
 		return fmt.Errorf("bundle %s is moving; try again", r.Bundle)
 	}
 	if lease == nil {
@@ -216,13 +227,40 @@ func (o *Ownership) releaseLocal(ctx context.Context, r releaseRequest) error {
 	if !tasks.Await(ctx, lease.released) {
 		return ctx.Err()
 	}
-	if !r.Split && errors.Is(lease.err, ErrConflict) {
+	if successor == nil && errors.Is(lease.err, ErrConflict) {
 		return nil // it has moved all the same
 	}
 	if r.Split && lease.err == nil {
 		o.counts.split.Add(1)
 	}
 	return lease.err
+}
+
+// successorFor returns the records that are to take a bundle's place, or nil if any other broker will do.
+func (o *Ownership) successorFor(r releaseRequest, p placement) (records []bundleRecord, err error) {
+	if r.To != "" {
+		next, err := p.only(r.To).place(r.Bundle)
+		if err != nil {
+			return nil, errcode.Conflict.Errorf("node %s takes no bundle of namespace %s: it is starting or stopping, or an isolation policy bars it", r.To, r.Bundle.Namespace)
+		}
+		next.Shed = true
+		return []bundleRecord{next}, nil
+	}
+	if !r.Split {
+		return nil, nil
+	}
+	if r.At == nil {
+		r.At = []uint32{r.Bundle.Middle()}
+	}
+	parts, err := r.Bundle.cut(r.At)
+	for _, part := range parts {
+		next := bundleRecord{bundle: part, Node: o.node.self.Name, Incarnation: o.node.self.Incarnation}
+		if !r.Keep && err == nil {
+			next, err = p.place(part)
+		}
+		records = append(records, next)
+	}
+	return records, err
 }
 
 // handOver ends a lease gracefully, for one of the given brokers to take up.
@@ -240,12 +278,35 @@ func (o *Ownership) transfer(lease *BundleLease, next bundleRecord) {
 	lease.end(func(ctx context.Context) error { return o.commit(ctx, lease.Guard, next) })
 }
 
-// Close hands every bundle to another node, if there is one, and stops.
-func (o *Ownership) Close(ctx context.Context) {
+// stopTaking has this node take no more bundles, for good.
+func (o *Ownership) stopTaking() {
 	o.mu.Lock()
+	defer o.mu.Unlock()
 	o.closing = true
 	o.announcePhase()
+}
+
+// HandOverSlowly is for a node that is about to close, and would otherwise move all its clients at once. It hands its bundles
+// to other nodes with a pause after each, and takes no more.
+func (o *Ownership) HandOverSlowly(ctx context.Context, pause time.Duration) {
+	o.stopTaking()
+	o.mu.Lock()
+	leases := slices.Collect(maps.Values(o.leases))
 	o.mu.Unlock()
+	for _, lease := range leases {
+		p := o.newPlacement()
+		o.mu.Lock()
+		o.handOver(lease, p)
+		o.mu.Unlock()
+		if !tasks.Sleep(ctx, pause) {
+			return
+		}
+	}
+}
+
+// Close hands every bundle to another node, if there is one, and stops.
+func (o *Ownership) Close(ctx context.Context) {
+	o.stopTaking()
 	p := o.newPlacement()
 
 	o.mu.Lock()

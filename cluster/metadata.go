@@ -47,6 +47,12 @@ func (n *Node) connectStore(ctx context.Context, opts Options) (err error) {
 			others = append(others, etcd.Peer{Name: name, Address: address})
 		}
 	}
+	n.metadataAddresses = slices.Sorted(maps.Values(m.Members))
+	if len(m.URLs) > 0 {
+		n.metadataAddresses = m.URLs
+	} else if len(m.Members) == 0 {
+		n.metadataAddresses = []string{n.self.Address}
+	}
 	var client *clientv3.Client
 	switch {
 	case len(m.URLs) > 0:
@@ -121,6 +127,9 @@ type MetadataMembers struct {
 	// Awaited are configured or admitted as members, and have no vote yet. The region cannot rely on them.
 	Awaited []string
 }
+
+// MetadataAddresses returns the URLs of an external etcd, or else the addresses of the nodes that are configured to embed it.
+func (n *Node) MetadataAddresses() []string { return n.metadataAddresses }
 
 // MetadataMembers is at most a second old, while the store answers.
 func (n *Node) MetadataMembers() MetadataMembers {

@@ -45,10 +45,11 @@ type Options struct {
 }
 
 type Node struct {
-	region   string
-	regionID string
-	self     nodeInfo // as it registered; alive has what it says now
-	logger   *slog.Logger
+	region            string
+	regionID          string
+	metadataAddresses []string
+	self              nodeInfo // as it registered; alive has what it says now
+	logger            *slog.Logger
 
 	namedListeners map[string]string
 

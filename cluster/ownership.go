@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
@@ -139,6 +140,16 @@ func (o *Ownership) Bundles(ctx context.Context, namespace string) (bundles []Bu
 		return o.Bundles(ctx, namespace)
 	}
 	return bundles, err
+}
+
+// CreateBundles gives a new namespace bundles that are cut at some hashes, in place of equal ones. It returns
+// ErrConflict if the namespace has bundles already.
+func (o *Ownership) CreateBundles(ctx context.Context, namespace string, at []uint32) error {
+	bundles, err := Bundle{namespace, 0, math.MaxUint32}.cut(at)
+	if err != nil {
+		return err
+	}
+	return o.assign(ctx, o.newPlacement(), Guard{Key: bundles[0].key()}, bundles...)
 }
 
 // Owners returns the node that each bundle of the region is assigned to.
@@ -314,16 +325,34 @@ type Bundle struct {
 func (b Bundle) String() string { return fmt.Sprintf("0x%08x_0x%08x", b.Low, b.High) }
 
 // Contains reports whether a topic of the bundle's namespace, by its full name, is in the bundle.
-func (b Bundle) Contains(topic string) bool {
-	hash := crc32.ChecksumIEEE([]byte(topic))
+func (b Bundle) Contains(topic string) bool { return b.Holds(Hash(topic)) }
+
+// Holds is Contains for a hash.
+func (b Bundle) Holds(hash uint32) bool {
 	return b.Low <= hash && (hash < b.High || b.High == math.MaxUint32)
 }
 
 func (b Bundle) key() string { return fmt.Sprintf("%s%s/%08x", bundlesPrefix, b.Namespace, b.Low) }
 
-func (b Bundle) halves() []Bundle {
-	middle := b.Low + (b.High-b.Low)/2
-	return []Bundle{{b.Namespace, b.Low, middle}, {b.Namespace, middle, b.High}}
+// Hash returns the place of a topic, by its full name, in the range that bundles divide.
+func Hash(topic string) uint32 { return crc32.ChecksumIEEE([]byte(topic)) }
+
+// Middle is where the bundle is halved.
+func (b Bundle) Middle() uint32 { return b.Low + (b.High-b.Low)/2 }
+
+// cut returns the parts between some hashes, which must rise and lie within the bundle.
+func (b Bundle) cut(at []uint32) (parts []Bundle, err error) {
+	if len(at) >= maxBundles {
+		return nil, errcode.Invalid.Errorf("a range is cut into at most %d bundles at once, not %d", maxBundles, len(at)+1)
+	}
+	low := b.Low
+	for _, high := range append(slices.Clone(at), b.High) {
+		if high <= low {
+			return nil, errcode.Invalid.Errorf("bundle %s is too narrow to split at %d", b, at)
+		}
+		parts, low = append(parts, Bundle{b.Namespace, low, high}), high
+	}
+	return parts, nil
 }
 
 func initialBundles(namespace string, count int) []Bundle {

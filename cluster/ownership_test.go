@@ -82,7 +82,7 @@ func TestLeaseLifeCycle(t *testing.T) {
 		return lease
 	}
 	first := locate()
-	must(t, o.Unload(t.Context(), first.Bundle))
+	must(t, o.Unload(t.Context(), first.Bundle, ""))
 	second := locate()
 	if !first.Ended() || second == first {
 		t.Error("unloading did not start a new lease")

@@ -246,10 +246,10 @@ func TestUnloadAndSplitThroughAnotherNode(t *testing.T) {
 	t.Parallel()
 	b := startBrokers(t)
 	bundle := b.leaseOn(1).Bundle
-	must(t, b.ownerships[0].Unload(t.Context(), bundle))
+	must(t, b.ownerships[0].Unload(t.Context(), bundle, ""))
 	regiontest.Eventually(t, "the bundle has moved", func() bool { return b.ownerships[2].Owners()[bundle] != regiontest.NodeName(1) })
 
-	must(t, b.ownerships[1].Split(t.Context(), bundle))
+	must(t, b.ownerships[1].Split(t.Context(), bundle, []uint32{bundle.Middle()}, false))
 	bundles, err := b.ownerships[2].Bundles(t.Context(), "t/ns")
 	if err != nil || len(bundles) != 13 || slices.Contains(bundles, bundle) {
 		t.Fatalf("after splitting %s there are %v: %v", bundle, bundles, err)
@@ -260,7 +260,7 @@ func TestUnloadAndSplitThroughAnotherNode(t *testing.T) {
 		}
 	}
 	b.await("all are served", func(counts []int) bool { return counts[0]+counts[1]+counts[2] == 13 })
-	if b.ownerships[0].Split(t.Context(), bundle) == nil {
+	if b.ownerships[0].Split(t.Context(), bundle, []uint32{bundle.Middle()}, false) == nil {
 		t.Error("a bundle that is gone was split again")
 	}
 }

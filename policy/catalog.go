@@ -30,6 +30,7 @@ type Catalog struct {
 	Partitions  *Partitions
 	Permissions *Permissions
 	Isolation   *IsolationPolicies
+	Groups      *ResourceGroups
 	Deletes     *Deletes
 	Tombstones  *Tombstones
 	Failovers   *Failovers
@@ -56,6 +57,7 @@ func OpenCatalog(ctx context.Context, metadata *cluster.Store, region string, lo
 	c.Partitions = &Partitions{s, c.Namespaces}
 	c.Permissions = &Permissions{s}
 	c.Isolation = &IsolationPolicies{store: s}
+	c.Groups = &ResourceGroups{s}
 	c.Deletes = &Deletes{s, c.Regions, c.Namespaces}
 	c.Tombstones = &Tombstones{s}
 	c.Conflicts = &Conflicts{s, c.Regions, c.Tenants, c.Namespaces}

@@ -27,7 +27,15 @@ type IsolationPolicy struct {
 	// MinAvailable holds the parameters of Pulsar's min_available policy. Its min_limit says how few is
 	// too few; usage_threshold is only kept.
 	MinAvailable map[string]string `json:"failover,omitempty"`
+	// UnloadScope is only kept: whatever is in the wrong place moves, and nothing else.
+	UnloadScope UnloadScope `json:"unloadScope,omitempty"`
 }
+
+// UnloadScope says which namespaces Pulsar unloads when an isolation policy changes.
+type UnloadScope string
+
+// Constants has the scopes in Pulsar's order.
+func (UnloadScope) Constants() []string { return []string{"all_matching", "none", "changed"} }
 
 func (p IsolationPolicy) Matches(node string) (primary, secondary bool) {
 	matches := func(pattern string) bool {
@@ -168,8 +176,9 @@ func (p *IsolationPolicy) check() error {
 	}
 	_, err := p.minPrimary()
 	return cmp.Or(err,
-		require(len(p.Namespaces) > 0, `an isolation policy needs namespaces, such as ["acme/.*"]`),
-		require(len(p.Primary) > 0, `an isolation policy needs primary brokers, such as ["acme-.*"]`),
+		errcode.Malformed.Wrap(require(len(p.Namespaces) > 0, `an isolation policy needs namespaces, such as ["acme/.*"]`)),
+		errcode.Malformed.Wrap(require(len(p.Primary) > 0, `an isolation policy needs primary brokers, such as ["acme-.*"]`)),
+		require(p.UnloadScope == "" || slices.Contains(p.UnloadScope.Constants(), string(p.UnloadScope)), "unload_scope is one of %v", p.UnloadScope.Constants()),
 		require(len(record.Marshal(p)) <= maxValueBytes, "an isolation policy can have at most %d bytes", maxValueBytes),
 		checkPatterns(slices.Concat(p.Namespaces, p.Primary, p.Secondary)))
 }

@@ -223,11 +223,65 @@ func (ps *Permissions) changeGrants(ctx context.Context, path record.Path, named
 // GrantTopic replaces what a role may do on a topic and its partitions. No actions revoke it. The topic
 // need not exist yet, and deleting it revokes everything.
 func (ps *Permissions) GrantTopic(ctx context.Context, topic names.Topic, role string, granted []Action) error {
-	if parent, index := topic.Partition(); index >= 0 {
-		return errcode.Invalid.Errorf("a partition has the permissions of its topic: name %s", parent)
+	return ps.GrantTopics(ctx, []TopicGrant{{topic, role, granted}})
+}
+
+// A TopicGrant is what one role may do on one topic.
+type TopicGrant struct {
+	Topic   names.Topic
+	Role    string
+	Actions []Action
+}
+
+// CheckTopicGrants returns why some grants could not be made, whatever the catalog holds.
+func CheckTopicGrants(grants []TopicGrant) error {
+	for _, g := range grants {
+		if parent, index := g.Topic.Partition(); index >= 0 {
+			return errcode.Invalid.Errorf("a partition has the permissions of its topic: name %s", parent)
+		}
+		if err := (Grants{Roles: map[string][]Action{g.Role: g.Actions}}).check(); err != nil {
+			return err
+		}
 	}
-	g := Grants{Roles: map[string][]Action{role: granted}}
-	return ps.changeGrants(ctx, topicPath(topic), g, func(record.Record) fields { return g.fields() })
+	return nil
+}
+
+// GrantTopics is GrantTopic for many. If one is refused, none is made. They take several commits, so after a temporary
+// error some may have been made.
+func (ps *Permissions) GrantTopics(ctx context.Context, grants []TopicGrant) error {
+	if err := CheckTopicGrants(grants); err != nil {
+		return err
+	}
+	pending := map[names.Topic]fields{}
+	for _, g := range grants {
+		pending[g.Topic] = record.WithEntry(pending[g.Topic], rolePrefix+g.Role, any(sortedSet(g.Actions)))
+	}
+	for len(pending) > 0 {
+		var batch []names.Topic
+		err := ps.store.Update(ctx, func() (records []record.Record, err error) {
+			const mostRecords, mostBytes = 100, 512 << 10
+			size := 0
+			batch = nil
+			for topic, values := range pending {
+				r, err := ps.store.findOrNew(topicPath(topic))
+				if err := cmp.Or(err, checkGrantSize(r, values)); err != nil {
+					return nil, err
+				}
+				if len(batch) < mostRecords && size < mostBytes {
+					r = ps.store.setFields(r, values)
+					records, batch, size = append(records, r), append(batch, topic), size+len(record.Marshal(r))
+				}
+			}
+			return records, nil
+		})
+		if err != nil {
+			return err
+		}
+		for _, topic := range batch {
+			delete(pending, topic)
+		}
+	}
+	return nil
 }
 
 // TopicGrants returns what was granted on the topic itself, or on the one it is a partition of, by role.

@@ -38,6 +38,7 @@ type Policies struct {
 	SubscriptionDispatchRate *Rate // for each subscription
 	ReplicatorDispatchRate   *Rate // for each topic and peer
 	SubscribeRate            *SubscribeRate
+	ResourceGroup            *string // see [ResourceGroups]
 	// SubscriptionRates are a topic's alone. They replace SubscriptionDispatchRate for the subscriptions that they name.
 	SubscriptionRates map[string]Rate
 
@@ -68,6 +69,7 @@ type Policies struct {
 	DeduplicationSnapshotInterval *int // seconds
 	PauseOnAckState               *bool
 	AntiAffinityGroup             *string
+	MetricPropertyKeys            *[]string
 	Offload                       *Offload
 	OffloadThresholdBytes         *int64
 	OffloadThresholdSeconds       *int64

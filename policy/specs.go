@@ -164,6 +164,13 @@ var specs = []Spec{
 			{Flag: "subscribe-rate-period", Key: "ratePeriodInSecond", Unit: Seconds, Usage: "the period", Default: "30"},
 		},
 	},
+	{
+		Name: ResourceGroupPolicy, Description: "the resource group whose rates it shares", only: NamespaceLevel,
+		field: bind(func(p *Policies) **string { return &p.ResourceGroup }, plainCodec(checkResourceGroupName)),
+		Path:  "resourcegroup", ObjectKey: "resource_group_name", Example: `"gold"`, PlainTextOf: "the group's name",
+		SuperuserOnly: true, // a tenant could otherwise leave its limits, or use up another's
+		Command:       "resource-group", Params: oneValue("resource-group-name", "", Text, "the group's name", "gold"),
+	},
 
 	limitSpec(func(p *Policies) **int { return &p.MaxProducers }, 0, Spec{
 		Name: "maxProducersPerTopic", Description: "the most producers of a topic",
@@ -308,6 +315,13 @@ var specs = []Spec{
 		Path:  "antiAffinity", ObjectKey: "antiAffinityGroup", Example: `"stores"`, PlainTextOf: "the group's name",
 	},
 	{
+		Name: "allowedTopicPropertyKeysForMetrics", Description: "the properties of topics for Pulsar's metrics, which are only stored", only: NamespaceLevel,
+		field: bind(func(p *Policies) **[]string { return &p.MetricPropertyKeys },
+			plainCodec(func(keys []string) error { return checkStringList("keys", keys) })),
+		ObjectKey: "allowed_topic_property_keys_for_metrics", Example: `["owner"]`, RemovedByNull: NamespaceLevel,
+		Command: "allowed-topic-property-keys-for-metrics", Params: oneValue("keys", "k", List, "the properties' names", "owner"),
+	},
+	{
 		Name: "offloadPolicies", Description: "where to offload, which is only stored",
 		field:         bind(func(p *Policies) **Offload { return &p.Offload }, plainCodec(Offload.check)),
 		AlsoRemovedAt: "removeOffloadPolicies", ObjectKey: "offload_policies", Example: `{"managedLedgerOffloadDriver": "aws-s3"}`, MayBeEmpty: true, Secret: true,
@@ -334,6 +348,9 @@ const (
 	autoFailoverPolicy   = "autoFailover"
 	bookieAffinityPolicy = "bookieAffinity"
 )
+
+// ResourceGroupPolicy is the name of the policy that puts a namespace in a resource group.
+const ResourceGroupPolicy = "resourceGroup"
 
 // DefaultQuotaType is the type of a backlog quota for which a request names none.
 const DefaultQuotaType = "destination_storage"

@@ -289,6 +289,12 @@ func (s *Service) Drain(ctx context.Context, node string, on bool) error {
 	return s.bookieWatcher.Drain(ctx, node, on)
 }
 
+// RackInfo is where an admin has said that a bookie stands.
+type RackInfo = ledger.RackInfo
+
+// Racks has what admins have said of the bookies' places.
+func (s *Service) Racks() *ledger.Racks { return s.bookieWatcher.Racks }
+
 // RemoveBookie forgets the bookie of a node that is gone for good, once no ledger names it.
 func (s *Service) RemoveBookie(ctx context.Context, node string) error {
 	bookies, err := s.Bookies(ctx)

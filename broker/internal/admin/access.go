@@ -15,6 +15,7 @@ import (
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -153,6 +154,8 @@ func (h *permissionHandlers) routes() []route {
 		on(del+ofNamespace+"/{subscription}/{role}", tenantAdmin, with((*request).namespace, h.revokeSubscription)),
 		on(get+ops.NamespacePath+"/subscriptionAuthMode", tenantAdmin, show(h.findNamespace, func(n policy.Namespace) any { return authMode(n.Grants.Prefixed) })),
 		on(post+ops.NamespacePath+"/subscriptionAuthMode", tenantAdmin, with((*request).namespace, h.setSubscriptionAuthMode)),
+		on(post+v2+"/namespaces/grantPermissionsOnTopics", anyAdmin, h.changeTopicGrants(true)),
+		on(post+v2+"/namespaces/revokePermissionsOnTopics", anyAdmin, h.changeTopicGrants(false)),
 		on(get+ofTopic, tenantAdmin, with((*request).topic, h.getTopicGrants)),
 		on(post+del+ofTopic+"/{role}", tenantAdmin, with((*request).topic, h.changeTopicGrant)),
 	}
@@ -243,9 +246,76 @@ func (h *permissionHandlers) changeTopicGrant(r *request, name names.Topic) (any
 	if err := cmp.Or(badBody, err); err != nil {
 		return nil, err
 	}
-	// Success would say that the role has lost the topic.
-	if role := r.grantee(); r.Method == http.MethodDelete && h.Catalog.Permissions.TopicGrants(name)[role] == nil && n.Grants.Roles[role] != nil {
-		return nil, errcode.Invalid.Errorf("role %q has its permissions on the namespace, not on the topic: revoke them there", role)
+	if err := h.checkRevocation(n, name, r.grantee()); err != nil && r.Method == http.MethodDelete {
+		return nil, err
 	}
 	return nil, h.Catalog.Permissions.GrantTopic(r.ctx, name, r.grantee(), granted)
+}
+
+// changeTopicGrants returns the handler that grants or revokes on many topics of one namespace, all of which must exist.
+func (h *permissionHandlers) changeTopicGrants(granting bool) handler {
+	return with(func(r *request) ([]policy.TopicGrant, error) { return r.topicGrants(granting) }, func(r *request, grants []policy.TopicGrant) (any, error) {
+		// From here on, and in the audit record, the call is that namespace's.
+		namespace := grants[0].Topic.Namespace
+		r.pathValues["tenant"], r.pathValues["namespace"], _ = strings.Cut(namespace.String(), "/")
+		if !h.Catalog.Permissions.Administers(r.caller.Identity, namespace.Tenant) {
+			return nil, errcode.Forbidden.Errorf("role %q may not do this: it needs %s", r.role(), tenantAdmin)
+		}
+		n, err := h.findNamespace(r)
+		if err == nil && granting {
+			err = errcode.Invalid.Wrap(h.Memory.Metadata.CheckRoom(namespace.Tenant))
+		}
+		if err != nil {
+			return nil, err
+		}
+		err = tasks.All(grants, func(g policy.TopicGrant) error {
+			t, err := h.ops.Reader.Find(r.ctx, g.Topic)
+			if err == nil && t.Partitions == 0 {
+				err = h.ops.Reader.Require(r.ctx, g.Topic)
+			}
+			if err == nil && !granting {
+				err = h.checkRevocation(n, g.Topic, g.Role)
+			}
+			return err
+		})
+		if err != nil {
+			return nil, err
+		}
+		return nil, h.Catalog.Permissions.GrantTopics(r.ctx, grants)
+	})
+}
+
+func (r *request) topicGrants(granting bool) (grants []policy.TopicGrant, err error) {
+	var items []json.RawMessage
+	const example = `[{"topic": "persistent://acme/shop/orders", "role": "billing", "actions": ["consume"]}]`
+	if err := r.decode(&items, example); err != nil || len(items) == 0 {
+		return nil, cmp.Or(err, errcode.Malformed.Errorf("this request needs a list that is not empty, such as %s", example))
+	}
+	for _, item := range items {
+		var g policy.TopicGrant
+		var topic string
+		known := jsonObject{"topic": &topic, "role": &g.Role}
+		if granting {
+			known["actions"] = &g.Actions
+		}
+		if err := known.decode(item, "an item of the list"); err != nil {
+			return nil, err
+		}
+		g.Topic, err = names.ParseTopic(topic)
+		if err != nil {
+			return nil, errcode.Invalid.Wrap(err)
+		}
+		if grants = append(grants, g); g.Topic.Namespace != grants[0].Topic.Namespace {
+			return nil, errcode.Malformed.Errorf("the topics must be of one namespace, and %s is not of %s", g.Topic, grants[0].Topic.Namespace)
+		}
+	}
+	return grants, nil
+}
+
+// checkRevocation refuses one whose success would wrongly say that the role has lost the topic.
+func (h *permissionHandlers) checkRevocation(n policy.Namespace, name names.Topic, role string) error {
+	if h.Catalog.Permissions.TopicGrants(name)[role] == nil && n.Grants.Roles[role] != nil {
+		return errcode.Invalid.Errorf("role %q has its permissions on the namespace, not on the topic: revoke them there", role)
+	}
+	return nil
 }

@@ -57,7 +57,16 @@ var routeAudiences = []struct {
 	{forSuperuser, "GET", "/admin/v2/brokers", "leaderBroker internal-configuration backlog-quota-check configuration configuration/values configuration/runtime"},
 	{forSuperuser, "POST", "/admin/v2/brokers/configuration", "{setting}/{value}"},
 	{forSuperuser, "DELETE", "/admin/v2/brokers/configuration", "{setting}"},
-	{forSuperuser, "GET", "/admin/v2/broker-stats", "metrics topics load-report mbeans allocator-stats/{allocator}"},
+	{forSuperuser, "GET", "/admin/v2/broker-stats", "metrics topics load-report mbeans"},
+	{forAnyRole, "GET", "/admin/v2/broker-stats", "allocator-stats/{allocator} bookieops broker-resource-availability/{tenant}/{namespace}"},
+	{forAnyRole, "GET", "/admin/v2", "clusters/{cluster}/migrate metadata/migration/status namespaces/{tenant}/{namespace}/scanOffloadedLedgers"},
+	{forAnyRole, "POST", "/admin/v2", "clusters/{cluster}/migrate metadata/migration/start namespaces/{tenant}/{namespace}/migration"},
+	{forSuperuser, "GET", "/admin/v2", "bookies/all bookies/racks-info resourcegroups"},
+	{forSuperuser, "GET POST DELETE", "/admin/v2/bookies/racks-info", "{bookie}"},
+	{forSuperuser, "GET PUT DELETE", "/admin/v2/resourcegroups", "{group}"},
+	{forSuperuser, "POST", "/admin/v2", "brokers/shutdown namespaces/{tenant}/{namespace}/resourcegroup/{group}"},
+	{forAnyAdmin, "POST", "/admin/v2/namespaces", "grantPermissionsOnTopics revokePermissionsOnTopics"},
+	{forAdmins, "GET", atNamespace, "{bundle}/topicHashPositions"},
 	{forSuperuser, "GET POST", "/admin/v2", "clusters/{cluster}/peers resource-quotas"},
 	{forSuperuser, "GET", atCluster, "failureDomains"},
 	{forSuperuser, "GET POST DELETE", "/admin/v2", "clusters/{cluster}/failureDomains/{domain} resource-quotas/{tenant}/{namespace}/{bundle}"},
@@ -220,7 +229,7 @@ func TestEveryRouteAndCommandAsEveryCaller(t *testing.T) {
 
 // olderForm writes a route as Pulsar's first API has it.
 func olderForm(route string) string {
-	if strings.Contains(route, " /geminga/") {
+	if strings.Contains(route, " /geminga/") || strings.Contains(route, "/v2/bookies") || strings.Contains(route, "/v2/resourcegroups") {
 		return route
 	}
 	return strings.NewReplacer("/admin/v2/tenants", "/admin/properties", "/admin/v2/", "/admin/", "/ws/v2/", "/ws/", "/lookup/v2/topic/", "/lookup/v2/destination/",

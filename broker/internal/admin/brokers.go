@@ -12,11 +12,14 @@ import (
 	dto "github.com/prometheus/client_model/go"
 
 	"github.com/geminga-mq/geminga/broker/adminapi"
+	"github.com/geminga-mq/geminga/broker/internal/lookup"
 	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/geoaddr"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/version"
+	"github.com/geminga-mq/geminga/policy"
 )
 
 // brokerHandlers serve Pulsar's view of a region's brokers, their dynamic settings, and the stats of the one that answers.
@@ -24,17 +27,15 @@ type brokerHandlers struct{ *services }
 
 func (h *brokerHandlers) routes() []route {
 	const path, settings = v2 + "/brokers", v2 + "/brokers/configuration"
-	noJVM := notImplementedBecause("a node has no JVM: see /metrics")
 	return []route{
-		on(get+v2+"/broker-stats/metrics", superuser, h.getMetricsAsJSON),
+		on(get+v2+"/broker-stats/metrics", superuser, h.metricsAsJSON("")),
 		on(get+v2+"/broker-stats/topics", superuser, h.getLocalTopicStats),
 		on(get+v2+"/broker-stats/load-report", superuser, h.getLoadReport),
-		on(get+v2+"/broker-stats/mbeans", superuser, noJVM),
-		on(get+v2+"/broker-stats/allocator-stats/{allocator}", superuser, noJVM),
+		on(get+v2+"/broker-stats/mbeans", superuser, h.metricsAsJSON("go_", "process_")),
 		on(get+path+"/version", authenticated, func(*request) (any, error) { return plainText(version.String()), nil }),
 		on(get+path+"/leaderBroker", superuser, h.getLeader),
 		on(get+path+"/backlog-quota-check", superuser, h.checkQuotas),
-		on(get+path+"/internal-configuration", superuser, notImplementedBecause("a region has no ZooKeeper or BookKeeper whose addresses it could give")),
+		on(get+path+"/internal-configuration", superuser, h.getInternalConfiguration),
 		on(get+settings, superuser, h.listSettings),
 		on(get+settings+"/values", superuser, h.getSettingOverrides),
 		on(get+settings+"/runtime", superuser, h.getEffectiveSettings),
@@ -42,8 +43,8 @@ func (h *brokerHandlers) routes() []route {
 		on(del+settings+"/{setting}", superuser, h.resetSetting),
 		// These go last, since they would take the others' names for those of clusters.
 		on(get+path, superuser, h.listBrokers),
-		on(get+path+"/{cluster}", superuser, h.listBrokers),
-		on(get+path+"/{cluster}/{broker}/ownedNamespaces", superuser, h.listOwnedBundles),
+		on(get+path+"/{cluster}", superuser, h.inOwnRegion(h.listBrokers)),
+		on(get+path+"/{cluster}/{broker}/ownedNamespaces", superuser, h.inOwnRegion(h.listOwnedBundles)),
 	}
 }
 
@@ -54,6 +55,12 @@ func (h *brokerHandlers) getLeader(*request) (any, error) {
 		return nil, errcode.NotFound.Errorf("region %s has no broker up", h.Node.Region())
 	}
 	return jsonObject{"brokerId": brokerID(brokers[0]), "serviceUrl": cmp.Or(brokers[0].HTTP, brokers[0].HTTPS)}, nil
+}
+
+// getInternalConfiguration gives the one store that has all of a region's metadata, under each of Pulsar's names.
+func (h *brokerHandlers) getInternalConfiguration(*request) (any, error) {
+	store := "etcd:" + strings.Join(listOf(h.Node.MetadataAddresses(), geoaddr.Public), ",")
+	return jsonObject{"metadataStoreUrl": store, "configurationMetadataStoreUrl": store, "zookeeperServers": store, "configurationStoreServers": store}, nil
 }
 
 func (h *brokerHandlers) checkQuotas(r *request) (any, error) {
@@ -90,31 +97,35 @@ func brokerID(m cluster.Member) string {
 	return address
 }
 
-func (h *brokerHandlers) checkOwnRegion(r *request) error {
-	name, given := r.pathValues["cluster"]
-	if !given || name == h.Node.Region() {
-		return nil
+// findBroker takes a broker's id, its HTTP URL or its node's name.
+func (s *services) findBroker(name string) (cluster.NodeStatus, error) {
+	for _, node := range s.Node.RegisteredNodes() {
+		if name != "" && slices.Contains([]string{brokerID(node.Member), node.HTTP, node.HTTPS}, name) {
+			return node, nil
+		}
 	}
-	if _, err := h.findRegion(r); err != nil {
-		return err
-	}
-	return errcode.Unsupported.Errorf("region %s knows only its own brokers: ask region %s", h.Node.Region(), name)
+	return s.nodeCalled(name)
 }
 
-func (h *brokerHandlers) listBrokers(r *request) (any, error) {
-	return listOf(h.Node.LiveBrokers(), brokerID), h.checkOwnRegion(r)
+// inOwnRegion returns a handler that redirects a request whose path names another region, since only that knows its brokers.
+func (h *brokerHandlers) inOwnRegion(handle handler) handler {
+	return with(h.findRegion, func(r *request, region policy.Region) (any, error) {
+		switch {
+		case region.Name == h.Node.Region():
+			return handle(r)
+		case region.HTTP == "" && region.HTTPS == "":
+			return nil, errcode.Invalid.Errorf("region %s knows only its own brokers, and has no service URL of region %s: ask there", h.Node.Region(), region.Name)
+		}
+		return r.redirect(lookup.Endpoint{Name: region.Name, HTTP: region.HTTP, HTTPS: region.HTTPS}, r.URL.RequestURI())
+	})
 }
 
-// listOwnedBundles takes a broker's id, or its node's name.
+func (h *brokerHandlers) listBrokers(*request) (any, error) {
+	return listOf(h.Node.LiveBrokers(), brokerID), nil
+}
+
 func (h *brokerHandlers) listOwnedBundles(r *request) (any, error) {
-	if err := h.checkOwnRegion(r); err != nil {
-		return nil, err
-	}
-	name, registered := r.pathValues["broker"], h.Node.RegisteredNodes()
-	if i := slices.IndexFunc(registered, func(n cluster.NodeStatus) bool { return brokerID(n.Member) == name }); i >= 0 {
-		name = registered[i].Name
-	}
-	node, err := h.nodeCalled(name)
+	node, err := h.findBroker(r.pathValues["broker"])
 	if err != nil {
 		return nil, err
 	}
@@ -132,14 +143,27 @@ type metricGroup struct {
 	Metrics    map[string]float64 `json:"metrics"`
 }
 
-// getMetricsAsJSON gives the counters and gauges of /metrics, grouped by their labels.
-func (h *brokerHandlers) getMetricsAsJSON(*request) (any, error) {
+// metricsAsJSON gives the counters and gauges of /metrics whose names have one of the prefixes. Those of the Go runtime and
+// the process stand for a JVM's MBeans.
+func (h *brokerHandlers) metricsAsJSON(prefixes ...string) handler {
+	return func(*request) (any, error) {
+		return h.metricGroups(func(name string) bool {
+			return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(name, prefix) })
+		})
+	}
+}
+
+// metricGroups groups the wanted metrics by their labels.
+func (h *brokerHandlers) metricGroups(wanted func(name string) bool) (any, error) {
 	families, err := h.gatherMetrics()
 	if err != nil {
 		return nil, err
 	}
 	groups := map[string]metricGroup{}
 	for family := range families {
+		if !wanted(family.GetName()) {
+			continue
+		}
 		for _, metric := range family.Metric {
 			value := metric.GetGauge().GetValue() + metric.GetCounter().GetValue()
 			if kind := family.GetType(); kind != dto.MetricType_GAUGE && kind != dto.MetricType_COUNTER || math.IsNaN(value) || math.IsInf(value, 0) {

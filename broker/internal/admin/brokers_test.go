@@ -58,7 +58,7 @@ func TestOperatorsRoutes(t *testing.T) {
 		equal(t, slices.ContainsFunc(metrics, func(m utils.Metrics) bool {
 			return m.Dimensions["topic"] == orders && m.Metrics["pulsar_in_messages_total"] == 1.0
 		}), true)
-		a.expect("GET /admin/v2/broker-stats/mbeans", "", http.StatusNotImplemented, "no JVM")
+		a.expect("GET /admin/v2/broker-stats/mbeans", "", http.StatusOK, "[")
 	})
 
 	t.Run("stats", func(t *testing.T) {

@@ -114,7 +114,7 @@ func TestABadRequestSaysWhyAndChangesNothing(t *testing.T) {
 		{"PUT " + shop, "null", 409, "exists already"},
 		{create, `{"entryFilters":{"entryFilterNames":"f"},"migrated":false}`, 501, "sets entryFilters, which"},
 		{create, `{"auth_policies":{"namespace_auth":{"role":["fly"]}}}`, 412, "fly"},
-		{create, `{"bundles":{"boundaries":["0x00000000","0x10000000","0xffffffff"]}}`, 501, "uneven"},
+		{create, `{"bundles":{"boundaries":["0x00000000","0x10000000"]}}`, 400, "to 0xffffffff"},
 		{create, `{"bundles":{"numBundles":-1}}`, 412, "bundles"},
 		{create, `{"replication_clusters":["mars"]}`, 403, `does not allow region "mars"`},
 		{create, `{"bundles":`, 400, "not valid JSON"},
@@ -132,7 +132,7 @@ func TestABadRequestSaysWhyAndChangesNothing(t *testing.T) {
 		{"GET " + orders + "/partitions", "", 404, "does not exist"},
 		{"DELETE " + orders, "", 404, "does not exist"},
 		{"POST " + shop + "/entryFilters", "{}", 400, "no entry filter"},
-		{"GET /admin/v2/bookies/racks-info", "", 501, "not implemented"},
+		{"GET /admin/v2/broker-stats/bookieops", "", 501, "not counted"},
 		{"GET /ws/v2/producer/persistent/acme/shop/orders", "", 426, "only WebSocket connections"},
 		{"GET /", "", 404, "/admin/v2"},
 	} {

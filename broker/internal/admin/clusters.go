@@ -28,11 +28,11 @@ func (h *clusterHandlers) routes() []route {
 		on(del+clusterPath, superuser, with((*request).regionName, h.deleteCluster), secretBody),
 		on(post+del+gemingaV1+"/regions/{cluster}/retirement", superuser, with((*request).regionName, h.retireRegion), allowedWhenFull),
 		on(get+isolation, superuser, with(h.findRegion, h.listIsolationPolicies)),
-		on(get+isolation+"/brokers", superuser, with(h.findRegion, h.listIsolatedBrokers)),
-		on(get+isolation+"/brokers/{broker}", superuser, with(h.findRegion, h.getIsolatedBroker)),
-		on(get+isolation+"/{policy}", superuser, with(h.findRegion, h.getIsolationPolicy)),
-		on(post+isolation+"/{policy}", superuser, h.setIsolationPolicy),
-		on(del+isolation+"/{policy}", superuser, h.removeIsolationPolicy),
+		on(get+isolation+"/brokers", superuser, with(h.requireRegion, h.listIsolatedBrokers)),
+		on(get+isolation+"/brokers/{broker}", superuser, with(h.requireRegion, h.getIsolatedBroker)),
+		on(get+isolation+"/{policy}", superuser, with(h.requireRegion, h.getIsolationPolicy)),
+		on(post+isolation+"/{policy}", superuser, with(h.requireRegion, h.setIsolationPolicy)),
+		on(del+isolation+"/{policy}", superuser, with(h.requireRegion, h.removeIsolationPolicy)),
 	}
 }
 
@@ -77,6 +77,12 @@ func checkClientURL(key, text, usual, other string) error {
 	return nil
 }
 
+// requireRegion is findRegion for the routes on which Pulsar answers 412 for one that is missing.
+func (s *services) requireRegion(r *request) (policy.Region, error) {
+	region, err := s.findRegion(r)
+	return region, errcode.Invalid.Wrap(err)
+}
+
 func (h *clusterHandlers) listClusters(*request) (any, error) {
 	return nonNilSlice(h.Catalog.Regions.Names()), nil
 }
@@ -115,16 +121,24 @@ func (h *clusterHandlers) retireRegion(r *request, name string) (any, error) {
 
 const minAvailable = "min_available"
 
-func isolationObject(p *policy.IsolationPolicy, failoverType *string) jsonObject {
+type failoverPolicyType string
+
+func (failoverPolicyType) Constants() []string { return []string{minAvailable} }
+
+func isolationObject(p *policy.IsolationPolicy, failoverType *failoverPolicyType) jsonObject {
 	return jsonObject{
-		"namespaces": &p.Namespaces, "primary": &p.Primary, "secondary": &p.Secondary,
+		"namespaces": &p.Namespaces, "primary": &p.Primary, "secondary": &p.Secondary, "unload_scope": &p.UnloadScope,
 		"auto_failover_policy": jsonObject{"policy_type": failoverType, "parameters": &p.MinAvailable},
 	}
 }
 
 func describeIsolation(p policy.IsolationPolicy) jsonObject {
 	p.Secondary = nonNilSlice(p.Secondary)
-	return isolationObject(&p, new(minAvailable))
+	described := isolationObject(&p, new(failoverPolicyType(minAvailable)))
+	if p.UnloadScope == "" {
+		delete(described, "unload_scope")
+	}
+	return described
 }
 
 func (h *clusterHandlers) listIsolationPolicies(r *request, region policy.Region) (any, error) {
@@ -143,12 +157,10 @@ func (h *clusterHandlers) getIsolationPolicy(r *request, region policy.Region) (
 	return describeIsolation(p), nil
 }
 
-func (h *clusterHandlers) setIsolationPolicy(r *request) (any, error) {
+func (h *clusterHandlers) setIsolationPolicy(r *request, region policy.Region) (any, error) {
 	var p policy.IsolationPolicy
-	var failoverType string
-	known := isolationObject(&p, &failoverType)
-	known["unload_scope"] = new(string) // whatever is in the wrong place moves, and nothing else
-	switch err := r.decodeObject(known); {
+	var failoverType failoverPolicyType
+	switch err := r.decodeObject(isolationObject(&p, &failoverType)); {
 	case err != nil:
 		return nil, err
 	case cmp.Or(failoverType, minAvailable) != minAvailable:
@@ -156,11 +168,11 @@ func (h *clusterHandlers) setIsolationPolicy(r *request) (any, error) {
 	case r.pathValues["policy"] == "brokers":
 		return nil, errcode.Invalid.Errorf("an isolation policy cannot be named brokers, which is the path of a list")
 	}
-	return nil, h.Catalog.Isolation.Set(r.ctx, r.pathValues["cluster"], r.pathValues["policy"], &p)
+	return nil, h.Catalog.Isolation.Set(r.ctx, region.Name, r.pathValues["policy"], &p)
 }
 
-func (h *clusterHandlers) removeIsolationPolicy(r *request) (any, error) {
-	return nil, h.Catalog.Isolation.Set(r.ctx, r.pathValues["cluster"], r.pathValues["policy"], nil)
+func (h *clusterHandlers) removeIsolationPolicy(r *request, region policy.Region) (any, error) {
+	return nil, h.Catalog.Isolation.Set(r.ctx, region.Name, r.pathValues["policy"], nil)
 }
 
 type isolatedBroker struct {
@@ -215,14 +227,14 @@ func (h *hintHandlers) routes() []route {
 		on(get+clusterPath+"/peers", superuser, show(h.findRegion, func(r policy.Region) any { return nonNilSlice(r.PeerClusters) })),
 		on(post+clusterPath+"/peers", superuser, with(h.findRegion, h.setPeers)),
 		on(get+domains, superuser, h.listDomains),
-		on(get+domains+"/{domain}", superuser, h.getDomain),
-		on(post+domains+"/{domain}", superuser, h.setDomain),
-		on(del+domains+"/{domain}", superuser, h.deleteDomain),
+		on(get+domains+"/{domain}", superuser, with(h.requireRegion, h.getDomain)),
+		on(post+domains+"/{domain}", superuser, with(h.requireRegion, h.setDomain)),
+		on(del+domains+"/{domain}", superuser, with(h.requireRegion, h.deleteDomain)),
 		on(get+quotas, superuser, h.getResourceQuota),
 		on(post+quotas, superuser, h.changeResourceQuota),
 		on(get+bundleQuota, superuser, h.getResourceQuota),
 		on(post+del+bundleQuota, superuser, h.changeResourceQuota, auditedWithSection),
-		on(get+v2+"/namespaces/{cluster}/antiAffinity/{group}", anyAdmin, with(h.findRegion, h.listAntiAffinityGroup)),
+		on(get+v2+"/namespaces/{cluster}/antiAffinity/{group}", anyAdmin, with(h.requireRegion, h.listAntiAffinityGroup)),
 	}
 }
 
@@ -249,7 +261,7 @@ func (h *hintHandlers) failureDomains(r *request) policy.FieldSet {
 
 func (h *hintHandlers) listDomains(r *request) (any, error) { return h.failureDomains(r).Values() }
 
-func (h *hintHandlers) getDomain(r *request) (any, error) {
+func (h *hintHandlers) getDomain(r *request, _ policy.Region) (any, error) {
 	domains, err := h.failureDomains(r).Values()
 	domain, exists := domains[r.pathValues["domain"]]
 	if err == nil && !exists {
@@ -258,7 +270,7 @@ func (h *hintHandlers) getDomain(r *request) (any, error) {
 	return domain, err
 }
 
-func (h *hintHandlers) setDomain(r *request) (any, error) {
+func (h *hintHandlers) setDomain(r *request, _ policy.Region) (any, error) {
 	var domain failureDomain
 	name, badName := r.name("domain", "failure domain")
 	domains, err := h.failureDomains(r).Values()
@@ -277,8 +289,8 @@ func (h *hintHandlers) setDomain(r *request) (any, error) {
 	return nil, h.failureDomains(r).Set(r.ctx, name, failureDomain{nonNilSlice(domain.Brokers)})
 }
 
-func (h *hintHandlers) deleteDomain(r *request) (any, error) {
-	if _, err := h.getDomain(r); err != nil {
+func (h *hintHandlers) deleteDomain(r *request, region policy.Region) (any, error) {
+	if _, err := h.getDomain(r, region); err != nil {
 		return nil, err
 	}
 	return nil, h.failureDomains(r).Set(r.ctx, r.pathValues["domain"], nil)
@@ -296,7 +308,7 @@ func (h *hintHandlers) resourceQuota(r *request) (quotas policy.FieldSet, name s
 	if _, ofBundle := r.pathValues["bundle"]; !ofBundle {
 		return h.Catalog.Regions.FieldSet(h.Node.Region(), resourceQuotaKind), defaultQuota, nil
 	}
-	scope, err := h.findScope(r, errcode.Invalid)
+	scope, err := h.findScope(r)
 	if err != nil {
 		return quotas, "", err
 	}
@@ -344,8 +356,9 @@ func (h *hintHandlers) changeResourceQuota(r *request) (any, error) {
 }
 
 func (h *hintHandlers) listAntiAffinityGroup(r *request, region policy.Region) (any, error) {
-	members := []string{}
-	for _, n := range h.Catalog.Namespaces.Of(h.tenantsOf(r)) {
+	members, wanted := []string{}, r.query.Get("tenant")
+	tenants := slices.DeleteFunc(h.tenantsOf(r), func(tenant string) bool { return wanted != "" && tenant != wanted })
+	for _, n := range h.Catalog.Namespaces.Of(tenants) {
 		if n.AntiAffinityGroup != nil && *n.AntiAffinityGroup == r.pathValues["group"] && n.ServedIn(region.Name) {
 			members = append(members, n.Name.String())
 		}

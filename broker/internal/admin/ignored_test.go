@@ -169,11 +169,6 @@ func (w *walk) prepare(o pulsarOperation) string {
 	return o.Method + " " + fill(o.Path) + "?" + query.Encode()
 }
 
-// unheeded has the parameters that still get a warning, by method and the end of the path.
-var unheeded = map[string]string{
-	"GET health": "brokerId", "PUT split": "unload", "GET {group}": "tenant",
-}
-
 // Only an operation that has succeeded is known to have read all that it will. So each is called with every parameter
 // that Pulsar has for it, at its default, and must succeed with no warning. A field of its body is then either read or refused.
 func TestNothingThatPulsarReadsIsIgnored(t *testing.T) {
@@ -192,9 +187,6 @@ func TestNothingThatPulsarReadsIsIgnored(t *testing.T) {
 	})
 	for _, o := range operations {
 		delete(o.Query, "authoritative")
-		for name := range strings.FieldsSeq(unheeded[o.Method+" "+o.Path[strings.LastIndex(o.Path, "/")+1:]]) {
-			delete(o.Query, name)
-		}
 		if len(o.Query) == 0 && o.soundBody() == "" || strings.Contains(o.Path, "/non-persistent/") { // those have the same handlers
 			continue
 		}
@@ -231,7 +223,7 @@ func (w *walk) tryFields(o pulsarOperation) {
 		if _, tried := sound[field]; tried {
 			continue
 		}
-		if _, warning, body := with(field, unusual(shape)); warning != "" {
+		if _, warning, body := with(field, unusual(shape)); strings.Contains(warning, "the field") {
 			w.t.Errorf("%s %s %s: %s", o.Method, o.Path, body, warning)
 		}
 	}

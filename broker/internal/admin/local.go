@@ -11,6 +11,7 @@ import (
 	"net/http/pprof"
 	"slices"
 	"strings"
+	"time"
 
 	dto "github.com/prometheus/client_model/go"
 	"github.com/prometheus/common/expfmt"
@@ -26,6 +27,7 @@ func (h *localHandlers) routes() []route {
 	return []route{
 		on(get+v2+"/brokers/health", anyone, h.health),
 		on(get+v2+"/brokers/ready", anyone, h.ready),
+		on(post+v2+"/brokers/shutdown", superuser, h.shutDown, notAudited, allowedWhenFull),
 		on(get+"/metrics", mayMonitor, h.getMetrics),
 		on(get+"/debug/pprof/{profile}", superuser, getProfile, readsOwnQuery),
 	}
@@ -34,10 +36,37 @@ func (h *localHandlers) routes() []route {
 // health fails while the metadata store is full, and ready does not: the node still serves its topics,
 // and an operator must be able to reach it to delete some.
 func (h *localHandlers) health(r *request) (any, error) {
+	if name := r.query.Get("brokerId"); name != "" {
+		node, err := h.findBroker(name)
+		if err != nil {
+			return nil, err
+		}
+		if node.Name != h.Node.Self().Name {
+			return h.RPC.Send(r.ctx, node.Member, get+v2+"/brokers/health", "node", http.Header{}, nil)
+		}
+	}
 	return plainText("ok"), cmp.Or(h.checkHealth(r.ctx), h.Node.Store().Full())
 }
 
 func (h *localHandlers) ready(r *request) (any, error) { return plainText("ok"), h.checkHealth(r.ctx) }
+
+// shutDown stops the node as a signal would. It may first hand its bundles over at a given pace.
+func (h *localHandlers) shutDown(r *request) (any, error) {
+	r.query.Needless("forcedTerminateTopic") // a topic that closes sends its receipts, and then never waits for its clients to leave
+	perSecond, err := r.intQueryOr("maxConcurrentUnloadPerSec", 0, 0)
+	if err != nil {
+		return nil, err
+	}
+	if h.Stop == nil {
+		return nil, errcode.Unsupported.Errorf("this node is part of another program, and stops with that")
+	}
+	h.Logger.Info("stopping, as an admin has asked", "role", r.role())
+	if perSecond > 0 && h.Ownership != nil {
+		h.Ownership.HandOverSlowly(r.ctx, time.Second/time.Duration(perSecond))
+	}
+	h.Stop()
+	return nil, nil
+}
 
 // checkHealth fails on a node that could not serve: one that cannot reach a majority of the metadata store,
 // or that reaches an external one but sees less than half of its region.

@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"fmt"
 	"maps"
-	"math"
 	"net/http"
 	"reflect"
 	"slices"
@@ -23,16 +21,11 @@ import (
 type namespaceHandlers struct{ *services }
 
 func (h *namespaceHandlers) routes() []route {
-	scope := func(r *request) (ops.Scope, error) { return h.findScope(r, errcode.Invalid) }
 	return []route{
 		on(get+v2+"/namespaces/{tenant}", tenantAdmin, with(h.findTenant, h.listNamespaces)),
 		on(get+ops.NamespacePath, tenantAdmin, with(h.findNamespace, h.getNamespace)),
-		on(put+ops.NamespacePath, tenantAdmin, perform((*request).newNamespace, h.ops.Namespaces.Create)),
+		on(put+ops.NamespacePath, tenantAdmin, with((*request).newNamespace, h.create)),
 		on(del+ops.NamespacePath, tenantAdmin, deleting((*request).namespace, h.ops.Deletes.Namespace)),
-		on(ops.BundlesRoute, tenantAdmin, with(h.findNamespace, h.getBundles)),
-		on(put+ops.NamespacePath+"/unload", superuser, with(scope, h.unload), allowedWhenFull),
-		on(put+ops.NamespacePath+"/{bundle}/unload", superuser, with(scope, h.unload), allowedWhenFull),
-		on(put+ops.NamespacePath+"/{bundle}/split", superuser, with(scope, h.split)),
 	}
 }
 
@@ -46,7 +39,7 @@ func (h *namespaceHandlers) listNamespaces(r *request, t policy.Tenant) (any, er
 }
 
 func (h *namespaceHandlers) getNamespace(r *request, n policy.Namespace) (any, error) {
-	bundles, err := h.getBundles(r, n)
+	bundles, err := (&bundleHandlers{h.services}).getBundles(r, n)
 	grants := authPolicies{nonNilMap(n.Grants.Roles), nonNilMap(h.Catalog.Permissions.GrantsByTopic(n.Name)), nonNilMap(n.Grants.Subscriptions)}
 	return withPolicies(jsonObject{
 		"replication_clusters":   nonNilSlice(n.Replication),
@@ -54,23 +47,42 @@ func (h *namespaceHandlers) getNamespace(r *request, n policy.Namespace) (any, e
 		"bundles":                bundles,
 		"auth_policies":          grants,
 		"subscription_auth_mode": authMode(n.Grants.Prefixed),
+		"deleted":                false, "migrated": false, "latency_stats_sample_rate": jsonObject{},
 	}, n), err
 }
 
-// newNamespace leaves out the grants on topics: those are made once the namespace exists.
-func (r *request) newNamespace() (n policy.Namespace, err error) {
+func (r *request) newNamespace() (n ops.NewNamespace, err error) {
 	var bundles bundlesData
-	var badBody, uneven error
+	var topicGrants map[string]map[string][]policy.Action
+	var badBody, badBundles error
 	n.Name, err = r.namespace()
 	n.Policies, badBody = r.decodePolicies(jsonObject{
 		"replication_clusters":   &n.Replication,
 		"allowed_clusters":       &n.Regions,
-		"bundles":                jsonObject{"numBundles": &bundles.Count, "boundaries": &bundles.Boundaries},
-		"auth_policies":          jsonObject{"namespace_auth": &n.Grants.Roles, "subscription_auth_roles": &n.Grants.Subscriptions},
+		"bundles":                &bundles,
+		"auth_policies":          jsonObject{"namespace_auth": &n.Grants.Roles, "destination_auth": &topicGrants, "subscription_auth_roles": &n.Grants.Subscriptions},
 		"subscription_auth_mode": (*authMode)(&n.Grants.Prefixed),
 	})
-	n.Bundles, uneven = bundles.count()
-	return n, cmp.Or(err, badBody, uneven)
+	n.Bundles, n.Cuts, badBundles = bundles.parse()
+	for _, name := range slices.Sorted(maps.Keys(topicGrants)) {
+		// The object may have been read from another namespace. And a partition has the permissions of its topic.
+		topic, err := names.ParseTopic(name)
+		if _, index := topic.Partition(); err != nil || topic.Namespace != n.Name || index >= 0 {
+			r.query.Ignore("the grants on " + name + ", which is a partition or no topic of this namespace")
+			continue
+		}
+		for role, actions := range topicGrants[name] {
+			n.TopicGrants = append(n.TopicGrants, policy.TopicGrant{Topic: topic, Role: role, Actions: actions})
+		}
+	}
+	return n, cmp.Or(err, badBody, badBundles)
+}
+
+func (h *namespaceHandlers) create(r *request, n ops.NewNamespace) (any, error) {
+	if n.ResourceGroup != nil && !r.caller.Superuser {
+		return nil, errcode.Forbidden.Errorf("only a superuser may set resource_group_name")
+	}
+	return nil, h.ops.Namespaces.Create(r.ctx, r.caller, n)
 }
 
 // authPolicies is auth_policies in a namespace's JSON.
@@ -78,59 +90,6 @@ type authPolicies struct {
 	Roles         map[string][]policy.Action            `json:"namespace_auth"`
 	Topics        map[string]map[string][]policy.Action `json:"destination_auth"`
 	Subscriptions map[string][]string                   `json:"subscription_auth_roles"`
-}
-
-type bundlesData struct {
-	Boundaries []string `json:"boundaries"`
-	Count      int      `json:"numBundles"`
-}
-
-// count accepts boundaries only if they are the ones that their number would give.
-func (b bundlesData) count() (int, error) {
-	if len(b.Boundaries) == 0 {
-		return b.Count, nil
-	}
-	count := uint64(len(b.Boundaries) - 1)
-	for i, given := range b.Boundaries {
-		want := uint64(math.MaxUint32)
-		if uint64(i) < count {
-			want = uint64(i) * ((math.MaxUint32 + 1) / count)
-		}
-		if count == 0 || !strings.EqualFold(given, boundary(uint32(want))) {
-			return 0, errcode.Unsupported.Errorf("uneven bundle boundaries are not implemented: give numBundles alone")
-		}
-	}
-	return int(count), nil
-}
-
-func boundary(hash uint32) string { return fmt.Sprintf("0x%08x", hash) }
-
-func (h *namespaceHandlers) getBundles(r *request, n policy.Namespace) (any, error) {
-	bundles, err := h.Ownership.Bundles(r.ctx, n.Name.String())
-	data := bundlesData{Count: len(bundles), Boundaries: []string{boundary(0)}}
-	for _, bundle := range bundles {
-		data.Boundaries = append(data.Boundaries, boundary(bundle.High))
-	}
-	return data, err
-}
-
-func (h *namespaceHandlers) unload(r *request, scope ops.Scope) (any, error) {
-	if r.query.Get("destinationBroker") != "" {
-		return nil, errcode.Unsupported.Errorf("destinationBroker is not implemented")
-	}
-	return nil, h.ops.Namespaces.Unload(r.ctx, r.caller, scope)
-}
-
-// split has both halves placed afresh, whatever the query's unload says.
-func (h *namespaceHandlers) split(r *request, scope ops.Scope) (any, error) {
-	var at []int64
-	if err := r.decode(&at, "[]"); err != nil && !r.hasNoBody() {
-		return nil, err
-	}
-	if algorithm := r.query.Get("splitAlgorithmName"); len(at) > 0 || (algorithm != "" && algorithm != "range_equally_divide") {
-		return nil, errcode.Unsupported.Errorf("a bundle is split only in the middle, by range_equally_divide")
-	}
-	return nil, h.ops.Namespaces.Split(r.ctx, r.caller, scope.Namespace, *scope.Bundle)
 }
 
 // namespacePolicyHandlers serve a namespace's policies, and its lists of regions.
@@ -146,6 +105,7 @@ func (h *namespacePolicyHandlers) routes() []route {
 		on(post+ops.NamespacePath+"/replication", tenantAdmin, h.setRegionList(h.Catalog.Namespaces.SetReplication)),
 		on(get+ops.NamespacePath+"/allowedClusters", tenantAdmin, h.getAllowedClusters),
 		on(post+ops.NamespacePath+"/allowedClusters", tenantAdmin, h.setRegionList(h.Catalog.Namespaces.SetRegions)),
+		on(post+ops.NamespacePath+"/resourcegroup/{group}", superuser, h.joinResourceGroup),
 		on(get+ops.NamespacePath+"/property/{key}", tenantAdmin, h.getProperty),
 		on(put+ops.NamespacePath+"/property/{key}/{value}", tenantAdmin, h.setProperty),
 		on(del+ops.NamespacePath+"/property/{key}", tenantAdmin, h.removeProperty),
@@ -161,11 +121,20 @@ func (h *namespacePolicyHandlers) read(r *request) (policy.Policies, error) {
 }
 
 func (h *namespacePolicyHandlers) write(r *request, change policy.Values) error {
-	name, err := r.namespace()
+	n, err := h.findNamespace(r)
 	if err != nil {
 		return err
 	}
-	return h.Catalog.Namespaces.SetPolicies(r.ctx, name, change)
+	if group := change.Policies().ResourceGroup; group != nil {
+		if _, exists := h.Catalog.Groups.Get(*group); !exists {
+			return errcode.Invalid.Errorf("region %s has no resource group %.200q: create it first", h.Node.Region(), *group)
+		}
+	}
+	return h.Catalog.Namespaces.SetPolicies(r.ctx, n.Name, change)
+}
+
+func (h *namespacePolicyHandlers) joinResourceGroup(r *request) (any, error) {
+	return nil, h.write(r, policy.Policies{ResourceGroup: new(r.pathValues["group"])}.Values())
 }
 
 func (h *namespacePolicyHandlers) getAllowedClusters(r *request) (any, error) {
@@ -212,6 +181,9 @@ func (h *namespacePolicyHandlers) removeProperty(r *request) (any, error) {
 	return former, h.write(r, policy.Values{policy.PropertyPrefix + r.pathValues["key"]: nil})
 }
 
+// Pulsar has a namespace's dispatch rate under two keys, and reads the older one if the other is empty.
+const dispatchRateKey, olderDispatchRateKey = "topicDispatchRate", "clusterDispatchRate"
+
 var namespaceSpecs = policy.Specs(policy.NamespaceLevel)
 
 // withPolicies adds a namespace's policies to the object that describes it.
@@ -237,6 +209,7 @@ func withPolicies(whole jsonObject, n policy.Namespace) jsonObject {
 			whole[spec.ObjectKey] = value
 		}
 	}
+	whole[olderDispatchRateKey] = whole[dispatchRateKey]
 	return whole
 }
 
@@ -245,6 +218,8 @@ func withPolicies(whole jsonObject, n policy.Namespace) jsonObject {
 func (r *request) decodePolicies(known jsonObject) (policy.Policies, error) {
 	var quotas policy.Values
 	var p policy.Policies
+	var olderDispatchRate json.RawMessage
+	known[olderDispatchRateKey] = &olderDispatchRate
 	known["backlog_quota_map"] = &quotas
 	known["properties"] = &p.Properties
 	given := make([]json.RawMessage, len(namespaceSpecs))
@@ -265,6 +240,9 @@ func (r *request) decodePolicies(known jsonObject) (policy.Policies, error) {
 		values[spec.Name] = quota
 	}
 	for i, spec := range namespaceSpecs {
+		if spec.ObjectKey == dispatchRateKey && (given[i] == nil || isEmptyOrOneOf(given[i], nil)) {
+			given[i] = olderDispatchRate
+		}
 		switch {
 		case given[i] == nil, spec.Unset != nil && isEmptyOrOneOf(given[i], spec.Unset):
 		case spec.ByRegion:

@@ -159,7 +159,7 @@ func TestABadPolicySaysWhatToChangeAndChangesNothing(t *testing.T) {
 		{"POST /admin/v2/tenants/acme", `{"allowedClusters":["a"]}`, 409, "acme/shop still uses region b"},
 		{"POST /geminga/v1/tenants/acme/bandwidth", "-1", 412, "or more"},
 		{"POST /geminga/v1/tenants/none/bandwidth", "1", 404, "Tenant does not exist"},
-		{isolate + "p", `{"namespaces":["acme/.*"]}`, 412, "primary brokers"},
+		{isolate + "p", `{"namespaces":["acme/.*"]}`, 400, "primary brokers"},
 		{isolate + "p", `{"namespaces":["a)|(b"],"primary":["n"]}`, 412, "regular expression"},
 		{isolate + "p", `{"namespaces":["a"],"primary":["n"],"auto_failover_policy":{"parameters":{"min_limit":"x"}}}`, 412, "min_limit"},
 		{isolate + "brokers", `{"namespaces":["a"],"primary":["n"]}`, 412, "cannot be named"},

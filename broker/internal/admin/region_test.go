@@ -250,8 +250,8 @@ func TestNodesAndBundles(t *testing.T) {
 	all[2].expect("GET /admin/v2/namespaces/acme/two/bundles", "", 200, `["0x00000000","0x40000000","0x80000000","0xffffffff"]`)
 	const split = "PUT /admin/v2/namespaces/acme/two/0x80000000_0xffffffff/split"
 	all[0].expect("PUT /admin/v2/namespaces/acme/two/0x00000000_0x80000000/split", "", 412, "has no bundle")
-	all[0].expect(split+"?splitAlgorithmName=topic_count_equally_divide", "", 501, "only in the middle")
-	all[0].expect(split, "[3000000000]", 501, "only in the middle")
+	all[0].expect(split+"?splitAlgorithmName=by_guessing", "", 412, "no algorithm")
+	all[0].expect(split, "[3000000000]", 412, "no other algorithm takes any")
 
 	ids, err := all[3].Brokers().GetActiveBrokers("a")
 	must(t, err)

@@ -114,7 +114,7 @@ type wrongTypeError struct{ error }
 func (e wrongTypeError) Unwrap() error { return e.error }
 
 func (r *request) intQueryOr(key string, absent, least int64) (int64, error) {
-	if !r.query.Has(key) {
+	if r.query.Get(key) == "" {
 		return absent, nil
 	}
 	return parseInt(r.query.Get(key), key, least)
@@ -152,8 +152,8 @@ func (s *services) findNamespace(r *request) (policy.Namespace, error) {
 	return ops.FindNamespace(s.Catalog, name)
 }
 
-// findScope returns the namespace, or its bundle if the path names one. Routes differ in the code for a bundle that is missing.
-func (s *services) findScope(r *request, missing errcode.Code) (ops.Scope, error) {
+// findScope returns the namespace, or its bundle if the path names one.
+func (s *services) findScope(r *request) (ops.Scope, error) {
 	n, err := s.findNamespace(r)
 	wanted, named := r.pathValues["bundle"]
 	if err != nil || !named {
@@ -165,7 +165,7 @@ func (s *services) findScope(r *request, missing errcode.Code) (ops.Scope, error
 			return ops.Scope{Namespace: n.Name, Bundle: &bundle}, nil
 		}
 	}
-	return ops.Scope{}, cmp.Or(err, missing.Errorf("namespace %s has no bundle %.50q", n.Name, wanted))
+	return ops.Scope{}, cmp.Or(err, errcode.Invalid.Errorf("namespace %s has no bundle %.50q", n.Name, wanted))
 }
 
 // findTopic need not exist, but its namespace must be served in this region.

@@ -35,7 +35,7 @@ const (
 	changeTimeout = 10 * time.Minute
 )
 
-// Options are the parts of a node that the API works on. One that is no broker has only Node and the last five. Serve
+// Options are the parts of a node that the API works on. One that is no broker has only Node and the last six. Serve
 // fills in RPC.
 type Options struct {
 	ops.Options
@@ -47,6 +47,7 @@ type Options struct {
 	Probes      *probes.Probes         // may be nil
 	Auth        *auth.Authenticator    // if nil, every caller is a superuser
 	ConnLimiter *admission.ConnLimiter // may be nil
+	Stop        func()                 // asks the node to stop, and does not wait; may be nil
 	Logger      *slog.Logger
 }
 

@@ -116,5 +116,5 @@ func (r *request) target() (topic.Target, error) {
 }
 
 func (h *subscriptionHandlers) scope(r *request) (ops.Scope, error) {
-	return h.findScope(r, errcode.NotFound)
+	return h.findScope(r)
 }

@@ -63,7 +63,7 @@ func (h *topicHandlers) topicsOf(r *request) ([]names.Topic, error) {
 	if bundle := r.query.Get("bundle"); bundle != "" {
 		r.pathValues["bundle"] = bundle
 	}
-	scope, err := h.findScope(r, errcode.Invalid)
+	scope, err := h.findScope(r)
 	if errcode.Of(err) == errcode.Invalid && r.query.Has("bundle") {
 		_, err = h.findNamespace(r)
 		return nil, err // as in Pulsar, a bundle that has been split meanwhile has no topics

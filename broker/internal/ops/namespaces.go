@@ -2,26 +2,33 @@ package ops
 
 import (
 	"context"
-	"slices"
-	"strings"
+	"fmt"
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
-	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/errcode"
-	"github.com/geminga-mq/geminga/internal/names"
-	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// Namespaces creates namespaces, and has their bundles placed afresh.
+// Namespaces creates namespaces.
 type Namespaces struct {
 	*Options
 	deletes *Deletes
 }
 
+// NewNamespace is all that a namespace can be given as it is made.
+type NewNamespace struct {
+	policy.Namespace
+	TopicGrants []policy.TopicGrant
+	// Cuts are the hashes between its bundles in this region, if those are not equal.
+	Cuts []uint32
+}
+
 // Create first clears what is left of an earlier namespace of the same name, which another region deleted. If topics
 // remain here, they hold messages which that region had not seen, so it refuses: they must be neither inherited nor dropped unasked.
-func (o *Namespaces) Create(ctx context.Context, caller adminrpc.Caller, n policy.Namespace) error {
+func (o *Namespaces) Create(ctx context.Context, caller adminrpc.Caller, n NewNamespace) error {
+	if err := policy.CheckTopicGrants(n.TopicGrants); err != nil {
+		return err
+	}
 	if _, exists := o.Catalog.Namespaces.Get(n.Name); !exists {
 		left, err := o.Directory.List(ctx, n.Name)
 		if len(left) > 0 {
@@ -35,45 +42,16 @@ func (o *Namespaces) Create(ctx context.Context, caller adminrpc.Caller, n polic
 			return err
 		}
 	}
-	return o.Catalog.Namespaces.Create(ctx, n)
-}
-
-// Unload has the owners let the bundles of a scope go.
-func (o *Namespaces) Unload(ctx context.Context, caller adminrpc.Caller, scope Scope) error {
-	return o.release(ctx, caller, scope, o.Ownership.Unload)
-}
-
-// Split halves a bundle's range. Both halves are placed afresh.
-func (o *Namespaces) Split(ctx context.Context, caller adminrpc.Caller, namespace names.Namespace, bundle cluster.Bundle) error {
-	if bundle.High-bundle.Low < 2 {
-		return errcode.Invalid.Errorf("bundle %s is too narrow to split", bundle)
-	}
-	return o.release(ctx, caller, Scope{namespace, &bundle}, o.Ownership.Split)
-}
-
-// release asks each bundle's owner to let it go, and asks again if that owner dies or is
-// passing it on. A bundle that is no longer there has been split, which lets it go too.
-func (o *Namespaces) release(ctx context.Context, caller adminrpc.Caller, scope Scope, ask func(context.Context, cluster.Bundle) error) error {
-	bundles, err := o.Ownership.Bundles(ctx, scope.Namespace.String())
-	if err != nil {
+	if err := o.Catalog.Namespaces.Create(ctx, n.Namespace); err != nil {
 		return err
 	}
-	if scope.Bundle != nil {
-		bundles = []cluster.Bundle{*scope.Bundle}
+	if n.Cuts != nil {
+		if err := o.Ownership.CreateBundles(ctx, n.Name.String(), n.Cuts); err != nil {
+			return errcode.Conflict.Errorf("the namespace was made, but has equal bundles and no grants on topics: %v", err)
+		}
 	}
-	err = tasks.All(bundles, func(bundle cluster.Bundle) error {
-		return adminrpc.Retry(ctx, caller, func() error {
-			err := ask(ctx, bundle)
-			if err != nil {
-				if now, readErr := o.Ownership.Bundles(ctx, bundle.Namespace); readErr == nil && !slices.Contains(now, bundle) {
-					return nil
-				}
-			}
-			return err
-		})
-	})
-	// Reading the bundles brings a broker's view of their owners up to date.
-	read := strings.Replace(BundlesRoute, "{tenant}/{namespace}", scope.Namespace.Path(), 1)
-	adminrpc.AwaitVisible(ctx, o.RPC, caller, read, func(any) bool { return true })
-	return err
+	if err := o.Catalog.Permissions.GrantTopics(ctx, n.TopicGrants); err != nil {
+		return fmt.Errorf("the namespace was made, but the grants on its topics may have to be made again: %w", err)
+	}
+	return nil
 }

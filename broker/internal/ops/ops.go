@@ -3,8 +3,8 @@
 //
 // # Main types
 //
-// [Operations] has one value for each kind of work: [Reader], [Topics], [Subscriptions], [Namespaces], [Deletes] and
-// [Nodes]. An operation takes a context and a [adminrpc.Caller], and returns an error with a code.
+// [Operations] has one value for each kind of work: [Reader], [Topics], [Subscriptions], [Namespaces], [Bundles],
+// [Deletes] and [Nodes]. An operation takes a context and a [adminrpc.Caller], and returns an error with a code.
 //
 // # Invariants
 //
@@ -41,6 +41,7 @@ type Operations struct {
 	Topics        *Topics
 	Subscriptions *Subscriptions
 	Namespaces    *Namespaces
+	Bundles       *Bundles
 	Deletes       *Deletes
 	Nodes         *Nodes
 }
@@ -51,7 +52,7 @@ func New(o *Options) Operations {
 	subscriptions, deletes := &Subscriptions{o, reader}, &Deletes{Options: o, reader: reader}
 	return Operations{
 		Reader: reader, Topics: &Topics{o, reader, subscriptions}, Subscriptions: subscriptions,
-		Namespaces: &Namespaces{o, deletes}, Deletes: deletes, Nodes: &Nodes{o},
+		Namespaces: &Namespaces{o, deletes}, Bundles: &Bundles{o, reader}, Deletes: deletes, Nodes: &Nodes{o},
 	}
 }
 

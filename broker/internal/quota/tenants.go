@@ -1,14 +1,12 @@
 // Package quota holds tenants to what they may use: storage and bandwidth across a region ([Tenants]), and memory on
-// this node ([Footprint]).
+// this node ([Footprint]). It holds resource groups to their rates ([Groups]) as it does tenants to their bandwidth.
 //
 // A tenant's storage quota and bandwidth hold for all its topics in a region. So a broker that serves a limited tenant
 // asks the others, once a round, what they hold and carry for it. Nothing is asked per message, and nothing is stored.
 package quota
 
 import (
-	"cmp"
 	"context"
-	"encoding/json"
 	"maps"
 	"slices"
 	"sync"
@@ -72,29 +70,16 @@ func (a *Tenant) checkStored(size int64) error {
 type Tenants struct {
 	node   *cluster.Node
 	limits func(tenant string) (policy.Tenant, bool)
-	// report is this broker's latest, encoded.
-	report atomic.Pointer[[]byte]
+	usage  *exchange[usage]
 
 	mu       sync.Mutex
 	open     map[string]*Tenant
-	brokers  map[string]*brokerUsage // the others
 	balanced time.Time
-}
-
-// brokerUsage is what another broker last reported.
-type brokerUsage struct {
-	tenants map[string]usage
-	// current says that it answered the last call to have ended.
-	current bool
-	asking  bool
 }
 
 // NewTenants starts answering the other brokers. limits reads a tenant's record in the catalog.
 func NewTenants(node *cluster.Node, limits func(tenant string) (policy.Tenant, bool)) *Tenants {
-	all := &Tenants{node: node, limits: limits, open: map[string]*Tenant{}, balanced: time.Now()}
-	all.report.Store(new([]byte("{}")))
-	node.Handle(usageMethod, func(_ []byte, reply func(error, ...[]byte)) { reply(nil, *all.report.Load()) })
-	return all
+	return &Tenants{node: node, limits: limits, usage: newExchange[usage](node, usageMethod), open: map[string]*Tenant{}, balanced: time.Now()}
 }
 
 // Add counts a topic against its tenant's quota, until Remove.
@@ -140,7 +125,7 @@ func (all *Tenants) Refresh(a *Tenant) {
 // Rebalance is one round: it measures the limited tenants' topics, sets what is measured
 // against what the other brokers last said, and asks them again.
 func (all *Tenants) Rebalance(context.Context) {
-	own, report := all.measureDemand(), map[string]*usage{}
+	own, report := all.measureDemand(), map[string]usage{}
 	for a, u := range own {
 		for _, t := range all.topicsUnderQuota(a) {
 			size, unreplicated := t.Stored()
@@ -149,13 +134,9 @@ func (all *Tenants) Rebalance(context.Context) {
 				u.Unreplicated += size
 			}
 		}
-		report[a.tenant] = u
+		report[a.tenant] = *u
 	}
-	encoded, _ := json.Marshal(report) // numbers always encode
-	all.report.Store(&encoded)
-	for name, b := range all.distribute(own) {
-		all.node.Send(name, usageMethod, nil, func(reply []byte, err error) { all.recordReply(b, reply, err) })
-	}
+	all.distribute(own, all.usage.round(report))
 	for a := range own {
 		if a.CheckProducersAllowed() != nil {
 			for _, t := range all.topicsUnderQuota(a) {
@@ -187,58 +168,22 @@ func (all *Tenants) measureDemand() map[*Tenant]*usage {
 			a.stored.Store(0)
 			continue
 		}
-		own[a] = &usage{Demand: a.Bandwidth.Demand(elapsed)}
+		own[a] = &usage{Demand: a.Bandwidth.Demand(elapsed).Bytes}
 	}
 	return own
 }
 
-// distribute gives each tenant the region's totals and its part of the bandwidth. It returns the brokers to ask.
-func (all *Tenants) distribute(own map[*Tenant]*usage) (ask map[string]*brokerUsage) {
+// distribute gives each tenant the region's totals and its part of the bandwidth.
+func (all *Tenants) distribute(own map[*Tenant]*usage, others []report[usage]) {
 	all.mu.Lock()
 	defer all.mu.Unlock()
-	before := all.brokers
-	all.brokers, ask = map[string]*brokerUsage{}, map[string]*brokerUsage{}
-	if len(own) == 0 {
-		return nil
-	}
-	for _, m := range all.node.OtherBrokers() {
-		b := cmp.Or(before[m.Name], &brokerUsage{})
-		all.brokers[m.Name] = b
-		if !b.asking {
-			b.asking, ask[m.Name] = true, b
-		}
-	}
 	for a, u := range own {
 		stored, unreplicated := u.Stored, u.Unreplicated
-		var demands []int64
-		for _, b := range all.brokers {
-			theirs, serves := b.tenants[a.tenant]
-			stored, unreplicated = stored+theirs.Stored, unreplicated+theirs.Unreplicated
-			if !b.current {
-				demands = append(demands, throttle.Unbounded)
-			} else if serves {
-				demands = append(demands, theirs.Demand)
-			}
+		for _, r := range others {
+			stored, unreplicated = stored+r.parts[a.tenant].Stored, unreplicated+r.parts[a.tenant].Unreplicated
 		}
 		a.stored.Store(stored)
 		a.unreplicated.Store(unreplicated)
-		if a.limit > 0 {
-			a.Bandwidth.Set(throttle.Limit{Bytes: throttle.Share(a.limit, u.Demand, demands)})
-		}
-	}
-	return ask
-}
-
-// recordReply takes another broker's answer. One that is silent is taken to hold what it last did, and to want all it can get.
-func (all *Tenants) recordReply(b *brokerUsage, reply []byte, err error) {
-	var tenants map[string]usage
-	if err == nil {
-		err = json.Unmarshal(reply, &tenants)
-	}
-	all.mu.Lock()
-	defer all.mu.Unlock()
-	b.asking, b.current = false, err == nil
-	if b.current {
-		b.tenants = tenants
+		a.Bandwidth.Set(throttle.Limit{Bytes: share(a.limit, a.tenant, *u, others, func(u usage) int64 { return u.Demand })})
 	}
 }

@@ -96,13 +96,14 @@ func Start(ctx context.Context, o Options) (*Registry, error) {
 	forwarding := forwarder.Start(o.Links, forwarderHost{r})
 	r.env = &topic.Env{
 		Region: o.Node.Region(), Replicator: o.Replicator, IDs: o.IDs, Memory: o.Memory, MaxSubscriptions: o.MaxSubscriptions,
-		Tenants: quota.NewTenants(o.Node, o.Catalog.Tenants.Get), Compactions: compaction.NewSlots(),
+		Tenants: quota.NewTenants(o.Node, o.Catalog.Tenants.Get), Groups: quota.NewGroups(o.Node, o.Catalog.Groups.Get), Compactions: compaction.NewSlots(),
 		OtherRegions: r.otherRegions, RegionVersion: o.Node.RegionVersion, LinkVersion: o.Links.Version,
 		Forward: forwarding.Send, RecordConflict: o.Catalog.Conflicts.Record, ExtendToPartition: r.extendToPartition,
 	}
 	// These two rounds spare each topic a timer of its own.
 	interval := cmp.Or(o.PolicyInterval, time.Second)
 	r.tasks.Every(interval, r.env.Tenants.Rebalance)
+	r.tasks.Every(interval, r.env.Groups.Rebalance)
 	r.tasks.Every(interval, func(ctx context.Context) { r.checkTopics(ctx, r.env.ScanList.Round(), time.Now()) })
 
 	o.Node.Serve(problemsMethod, r.tasks.Go, context.Canceled, func(context.Context, []byte) ([]byte, error) {

@@ -67,6 +67,7 @@ type Rules struct {
 	Rates         DispatchRates
 	Subscription  dispatch.Limits
 	SubscribeRate policy.SubscribeRate
+	ResourceGroup string
 
 	MaxProducers, MaxConsumers, MaxConsumersPerSubscription int
 	MaxSubscriptions, MaxMessageSize                        int
@@ -140,7 +141,7 @@ func (r *Rules) setLimits(p policy.Policies) {
 		}
 	}
 
-	r.SubscribeRate = valueOf(p.SubscribeRate)
+	r.SubscribeRate, r.ResourceGroup = valueOf(p.SubscribeRate), valueOf(p.ResourceGroup)
 	r.MaxProducers, r.MaxConsumers = valueOf(p.MaxProducers), valueOf(p.MaxConsumers)
 	r.MaxConsumersPerSubscription = valueOf(p.MaxConsumersPerSubscription)
 	r.MaxSubscriptions, r.MaxMessageSize = valueOf(p.MaxSubscriptions), valueOf(p.MaxMessageSize)

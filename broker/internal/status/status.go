@@ -111,7 +111,7 @@ func (r *Reporter) Nodes(ctx context.Context) ([]adminapi.Node, error) {
 	nodes := []adminapi.Node{}
 	for _, n := range r.Node.RegisteredNodes() {
 		nodes = append(nodes, adminapi.Node{
-			Name: n.Name, Address: n.Address, Pulsar: n.Pulsar, HTTP: n.HTTP, Rack: n.Rack, Broker: n.Broker, Bookie: n.Bookie,
+			Name: n.Name, Address: n.Address, Pulsar: n.Pulsar, HTTP: n.HTTP, Rack: r.Storage.Racks().Effective(n.Name, n.Rack), Broker: n.Broker, Bookie: n.Bookie,
 			Alive: n.Alive, Load: n.Load, Bundles: bundles[n.Name], BookieInfo: bookies[n.Name],
 		})
 	}

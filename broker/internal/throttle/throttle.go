@@ -35,10 +35,11 @@ type Throttle struct {
 
 	mu              sync.Mutex
 	messages, bytes bucket
+	shared          *Throttle // see Within
 	// Since Demand was last called.
-	passed   int64 // bytes
-	heldBack bool
-	pauses   Pauses
+	passedMessages, passedBytes int64
+	heldBack                    bool
+	pauses                      Pauses
 }
 
 // Set changes the limit. Debt is carried over, and paid off at the new rate.
@@ -48,19 +49,35 @@ func (t *Throttle) Set(l Limit) {
 	now, period := time.Now(), cmp.Or(l.Period, time.Second)
 	t.messages.set(now, l.Messages, period)
 	t.bytes.set(now, l.Bytes, period)
-	t.limited.Store(l.Messages > 0 || l.Bytes > 0)
+	t.noteLimited()
 }
 
-// Demand estimates the bytes a second that would pass if they could, from the
-// time since it was last called. It leaves them room to grow.
-func (t *Throttle) Demand(elapsed time.Duration) int64 {
+// Within has the traffic also pass a throttle that it shares with others, or with nil no longer. Unlike a Chain, that can
+// change while traffic passes.
+func (t *Throttle) Within(shared *Throttle) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	demand := Unbounded
+	t.shared = shared
+	t.noteLimited()
+}
+
+func (t *Throttle) noteLimited() {
+	t.limited.Store(t.messages.limiter != nil || t.bytes.limiter != nil || t.shared != nil)
+}
+
+// Demand is what would pass in a second if it could.
+type Demand struct{ Messages, Bytes int64 }
+
+// Demand makes its estimate from the time since it was last called, and leaves room to grow.
+func (t *Throttle) Demand(elapsed time.Duration) Demand {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	demand := Demand{Unbounded, Unbounded}
 	if !t.heldBack {
-		demand = int64(1.25 * float64(t.passed) / max(elapsed, time.Millisecond).Seconds())
+		factor := 1.25 / max(elapsed, time.Millisecond).Seconds()
+		demand = Demand{int64(math.Ceil(factor * float64(t.passedMessages))), int64(factor * float64(t.passedBytes))}
 	}
-	t.passed, t.heldBack = 0, false
+	t.passedMessages, t.passedBytes, t.heldBack = 0, 0, false
 	return demand
 }
 
@@ -85,6 +102,9 @@ func (t *Throttle) pause() time.Duration {
 		t.pauses.ForBytes++
 	}
 	seconds := max(forMessages, forBytes)
+	if seconds <= 0 && t.shared != nil {
+		return Chain{t.shared}.Pause()
+	}
 	if seconds <= 0 {
 		return 0
 	}
@@ -98,7 +118,10 @@ func (t *Throttle) spend(messages, bytes int64) {
 	now := time.Now()
 	t.messages.spend(now, messages)
 	t.bytes.spend(now, bytes)
-	t.passed += bytes
+	t.passedMessages, t.passedBytes = t.passedMessages+messages, t.passedBytes+bytes
+	if t.shared != nil {
+		Chain{t.shared}.Spend(messages, bytes)
+	}
 }
 
 // Chain is the throttles that the same traffic must all pass.

@@ -57,11 +57,11 @@ func TestSettingALimitAgainForgivesNoDebt(t *testing.T) {
 		if took := pass(chain, 1, 1, 1000); took != 5*time.Second {
 			t.Errorf("the debt took %v to pay", took)
 		}
-		if demand := throttle.Demand(time.Second); demand != Unbounded {
+		if demand := throttle.Demand(time.Second).Bytes; demand != Unbounded {
 			t.Errorf("after being held back, the demand is %d", demand)
 		}
 		chain.Spend(1, 200)
-		if demand := throttle.Demand(2 * time.Second); demand != 125 {
+		if demand := throttle.Demand(2 * time.Second).Bytes; demand != 125 {
 			t.Errorf("at 100 bytes a second, the demand is %d", demand)
 		}
 		throttle.Set(Limit{})

@@ -71,7 +71,7 @@ func cases(t *testing.T, all map[string]func(*testing.T, *fixture)) {
 	t.Cleanup(func() { links.Close() })
 	n.env = &Env{
 		Region: "test", Replicator: replicator.New(links, member.RegionVersion, catalog.Regions.Retired, memory.Default, logger),
-		IDs: must(messageid.StartRegions(ctx, member, links, logger)), Tenants: quota.NewTenants(member, catalog.Tenants.Get),
+		IDs: must(messageid.StartRegions(ctx, member, links, logger)), Groups: quota.NewGroups(member, catalog.Groups.Get), Tenants: quota.NewTenants(member, catalog.Tenants.Get),
 		Memory: memory.Budget(memory.Default).Shares(), Compactions: compaction.NewSlots(),
 		OtherRegions: func(names.Namespace) []string { return nil }, RegionVersion: member.RegionVersion, LinkVersion: links.Version,
 	}

@@ -33,6 +33,7 @@ type Env struct {
 	Replicator  *replicator.Service
 	IDs         *messageid.Regions
 	Tenants     *quota.Tenants
+	Groups      *quota.Groups
 	Memory      memory.Shares
 	Compactions compaction.Slots
 	// MaxSubscriptions is the node's limit for each topic, which no policy lifts.
@@ -203,6 +204,9 @@ func (t *Topic) Apply(r *rules.Rules) {
 	}
 	t.producers.rate.Set(r.PublishRate)
 	t.subs.rate.Set(rules.InboundRate{}.Limit(r.Rates.Topic))
+	publish, dispatch := t.env.Groups.Throttles(r.ResourceGroup)
+	t.producers.rate.Within(publish)
+	t.subs.rate.Within(dispatch)
 	t.env.Tenants.Refresh(t.tenant)
 	t.replica.SetRate(r.Rates.Replicator.PerSecond())
 	// Peers first: a shorter retention must not drop what a new peer is to get.

@@ -51,6 +51,8 @@ type Quorum struct{ Write, Ack int }
 // BookieWatcher follows the region's registered bookies and their health, and chooses the members of ledgers among
 // them.
 type BookieWatcher struct {
+	Racks *Racks
+
 	node       *cluster.Node
 	configured Quorum
 	// raisedCopies is the copies that another bookie is set to keep, if that is more than configured.
@@ -71,6 +73,7 @@ func NewBookieWatcher(ctx context.Context, node *cluster.Node, network *bookie.N
 	bw := &BookieWatcher{
 		node: node, configured: quorum, repairDelay: repairDelay, local: local,
 		registrations: map[string]registration{}, writeErrors: map[bookie.ID]error{}, tasks: tasks.NewGroup(),
+		Racks: &Racks{store: node.Store(), infos: map[string]RackInfo{}, revisions: map[string]int64{}},
 	}
 	if local != nil {
 		err := bw.edit(ctx, node.Self().Name, func(l *registration) error {
@@ -83,6 +86,12 @@ func NewBookieWatcher(ctx context.Context, node *cluster.Node, network *bookie.N
 	}
 	stop, err := node.Store().Watch(ctx, bookiesPrefix, bw.observe)
 	if err != nil {
+		return nil, err
+	}
+	bw.tasks.OnStop(stop)
+	stop, err = node.Store().Watch(ctx, racksPrefix, bw.Racks.observe)
+	if err != nil {
+		bw.Close()
 		return nil, err
 	}
 	bw.tasks.OnStop(stop)
@@ -239,7 +248,9 @@ func (bw *BookieWatcher) stale(l Ledger) bool {
 // ShouldRollOver reports whether a writer would do better with a new ledger.
 func (bw *BookieWatcher) ShouldRollOver(w *Writer, p Placement) bool {
 	l := w.ledger
-	barred := func(member bookie.ID) bool { return p.Bookies != nil && !p.Bookies(member.Node()) }
+	barred := func(member bookie.ID) bool {
+		return p.Bookies != nil && !p.allows(member.Node(), bw.Racks.of(member.Node()).Group)
+	}
 	if bw.stale(l) || l.AckQuorum != cmp.Or(p.AckQuorum, bw.quorum().Ack) || slices.ContainsFunc(l.Members, barred) || bw.needsMoreMembers(l, p) {
 		return true
 	}

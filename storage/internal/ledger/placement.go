@@ -23,7 +23,7 @@ type Placement struct {
 	// AckQuorum is how many bookies must sync an entry. There are then twice as
 	// many members less one, as far as the region has them.
 	AckQuorum int
-	// Bookies says which nodes may be members, and Policy names the rule that it comes from.
+	// Bookies says which nodes, or groups of them, may be members, and Policy names the rule that it comes from.
 	Bookies func(node string) bool
 	Policy  string
 }
@@ -45,6 +45,7 @@ type bookieSnapshot struct {
 
 type bookieStatus struct {
 	registration
+	rackGroup string
 	// problem is why the bookie should get no new ledger.
 	problem error
 	// down is what gossip says; lost, that it has been so for long enough to replace the bookie.
@@ -64,6 +65,7 @@ func (bw *BookieWatcher) snapshot() bookieSnapshot {
 	rand.Shuffle(len(s.bookies), func(i, j int) { s.bookies[i], s.bookies[j] = s.bookies[j], s.bookies[i] })
 	for i := range s.bookies {
 		c, node := &s.bookies[i], s.bookies[i].ID.Node()
+		c.Rack, c.rackGroup = bw.Racks.Effective(node, c.Rack), bw.Racks.of(node).Group
 		if since, down := bw.node.DownSince(node); down {
 			c.down, c.lost, c.problem = true, time.Since(since) > bw.repairDelay, fmt.Errorf("node %s is down", node)
 		} else if c.Draining {
@@ -81,7 +83,7 @@ func (bw *BookieWatcher) snapshot() bookieSnapshot {
 // withPolicy narrows a snapshot to the bookies and the quorum that a policy asks for.
 func (s bookieSnapshot) withPolicy(p Placement) bookieSnapshot {
 	if p.Bookies != nil {
-		s.bookies = slices.DeleteFunc(s.bookies, func(c bookieStatus) bool { return !p.Bookies(c.ID.Node()) })
+		s.bookies = slices.DeleteFunc(s.bookies, func(c bookieStatus) bool { return !p.allows(c.ID.Node(), c.rackGroup) })
 		s.group = &Group{Policy: p.Policy}
 		for _, c := range s.bookies {
 			s.group.Nodes = append(s.group.Nodes, c.ID.Node())
@@ -177,7 +179,7 @@ func (s bookieSnapshot) replacement(l Ledger) (departing, successor bookie.ID) {
 func (bw *BookieWatcher) withPlacement(l Ledger) map[string]string {
 	racks := map[string]string{}
 	for _, member := range l.Members {
-		if rack := bw.registration(member.Node()).Rack; rack != "" {
+		if rack := bw.Racks.Effective(member.Node(), bw.registration(member.Node()).Rack); rack != "" {
 			racks[member.Node()] = rack
 		}
 	}

@@ -79,7 +79,7 @@ func adminGroup(name, short string) *cobra.Command {
 
 // adminArguments gives an example of each kind of argument.
 var adminArguments = map[string]string{
-	"CLUSTER": "us-west", "TENANT": "acme", "NAMESPACE": "acme/shop", "TOPIC": "acme/shop/orders", "POLICY": "acme-only",
+	"CLUSTER": "us-west", "TENANT": "acme", "NAMESPACE": "acme/shop", "TOPIC": "acme/shop/orders", "POLICY": "acme-only", "GROUP": "gold",
 }
 
 func (v adminVerb) command(s *nodeclient.Client, noun string) *cobra.Command {

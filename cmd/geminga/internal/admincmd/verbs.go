@@ -36,13 +36,15 @@ func addNouns(admin *cobra.Command, s *nodeclient.Client) {
 	namespacePolicies := policyVerbs(policy.NamespaceLevel, policy.Specs(policy.NamespaceLevel))
 	noun("clusters", "Regions, and how to reach them", clusterVerbs())
 	noun("tenants", "Tenants and their limits", tenantVerbs())
-	noun("namespaces", "Namespaces, their policies and permissions", slices.Concat(namespaceVerbs(), namespaceBacklogVerbs(), namespacePolicies))
+	noun("namespaces", "Namespaces, their policies and permissions", slices.Concat(namespaceVerbs(), bundleVerbs(), bulkGrantVerbs(), namespaceBacklogVerbs(), namespacePolicies))
 	noun("topics", "Topics, partitions and subscriptions", topicVerbs())
 	noun("topicPolicies", "The policies of one topic", append(policyVerbs(policy.TopicLevel, policy.Specs(policy.TopicLevel)),
 		verb("delete TOPIC", "Unset all of a topic's policies, local and global", "DELETE "+topicRoute+"/policies")))
 	noun("schemas", "The schemas of a topic", schemaVerbs())
 	noun("brokers", "A region's brokers", brokerVerbs())
 	noun("broker-stats", "The broker that answers", brokerStatsVerbs)
+	noun("bookies", "A region's bookies and their racks", bookieVerbs())
+	noun("resourcegroups", "Rates that several namespaces share", resourceGroupVerbs())
 	noun("resource-quotas", "Pulsar's quotas for bundles, which are only stored", resourceQuotaVerbs())
 	noun("ns-isolation-policy", "Pinning namespaces to brokers", isolationVerbs)
 }
@@ -154,7 +156,6 @@ func namespaceVerbs() []adminVerb {
 	const n = namespaceRoute
 	regions := bodyOption("clusters", "c", listValue, "the regions").required("us-west,eu-central")
 	key := inPath.option("key", "k", "key", textValue, "the property's name").required("owner")
-	bundle := inPath.option("bundle", "b", "bundle", textValue, "the bundle's range")
 	return append(permissionVerbs("NAMESPACE", n),
 		verb("list TENANT", "List a tenant's namespaces", "GET admin/v2/namespaces/{TENANT}"),
 		verb("topics NAMESPACE", "List a namespace's topics", "GET "+n+"/topics"),
@@ -163,10 +164,6 @@ func namespaceVerbs() []adminVerb {
 			inBody.option("clusters", "c", "replication_clusters", listValue, "the regions that copy its messages to each other (default this one alone)"),
 			inBody.option("bundles", "b", "bundles.numBundles", intValue, "how many bundles it starts with")),
 		verb("delete NAMESPACE", "Delete a namespace in every region", "DELETE "+n, forceOption("delete its topics too")),
-		verb("bundles NAMESPACE", "Show a namespace's bundles", "GET "+n+"/bundles"),
-		verb("unload NAMESPACE", "Have a bundle, or all of them, placed afresh", "PUT "+n+"/{bundle}/unload", bundle),
-		verb("split-bundle NAMESPACE", "Halve a bundle", "PUT "+n+"/{bundle}/split", bundle.required("0x00000000_0x40000000"),
-			inQuery.option("unload", "u", "unload", boolValue, "has no effect: both halves are always placed afresh")),
 		verb("get-clusters NAMESPACE", "List the regions that copy its messages to each other", "GET "+n+"/replication"),
 		verb("set-clusters NAMESPACE", "Set the regions that copy its messages to each other", "POST "+n+"/replication", regions),
 		verb("get-allowed-clusters NAMESPACE", "List the regions that serve it", "GET "+n+"/allowedClusters"),
@@ -182,11 +179,15 @@ func namespaceVerbs() []adminVerb {
 			subscription, bodyOption("roles", "", listValue, "the roles").required("billing")),
 		verb("revoke-subscription-permission NAMESPACE", "Take a role off a subscription", "DELETE "+n+"/permissions/{subscription}/{role}",
 			subscription, inPath.option("role", "r", "role", textValue, "the role").required("billing")),
+		verb("get-subscription-auth-mode NAMESPACE", "Show whether a role's subscriptions must start with its name", "GET "+n+"/subscriptionAuthMode"),
+		verb("set-subscription-auth-mode NAMESPACE", "Say whether a role's subscriptions must start with its name", "POST "+n+"/subscriptionAuthMode",
+			bodyOption("subscription-auth-mode", "m", oneOf("None", "Prefix"), "None or Prefix").required("None")),
 		verb("get-anti-affinity-group NAMESPACE", "Show a namespace's anti-affinity group", "GET "+n+"/antiAffinity"),
 		verb("set-anti-affinity-group NAMESPACE", "Set its anti-affinity group, which is only stored", "POST "+n+"/antiAffinity",
 			bodyOption("group", "g", textValue, "the group's name").required("stores")),
 		verb("delete-anti-affinity-group NAMESPACE", "Unset its anti-affinity group", "DELETE "+n+"/antiAffinity"),
 		verb("get-anti-affinity-namespaces", "List the namespaces of an anti-affinity group", "GET admin/v2/namespaces/{cluster}/antiAffinity/{group}",
+			inQuery.option("tenant", "p", "tenant", textValue, "only this tenant's"),
 			inPath.option("cluster", "c", "cluster", textValue, "the region").required("us-west"),
 			inPath.option("group", "g", "group", textValue, "the group's name").required("stores")),
 	)
@@ -253,6 +254,7 @@ func topicVerbs() []adminVerb {
 var brokerStatsVerbs = []adminVerb{
 	verb("monitoring-metrics", "Show its counters and gauges as JSON", "GET admin/v2/broker-stats/metrics"),
 	verb("topics", "Show the stats of all its topics", "GET admin/v2/broker-stats/topics"),
+	verb("mbeans", "Show the counters and gauges of its runtime and process", "GET admin/v2/broker-stats/mbeans"),
 	verb("load-report", "Show its load, in all and by bundle", "GET admin/v2/broker-stats/load-report"),
 }
 
@@ -263,7 +265,12 @@ func brokerVerbs() []adminVerb {
 		verb("list CLUSTER", "List a region's brokers", "GET admin/v2/brokers/{CLUSTER}"),
 		verb("namespaces CLUSTER", "Show the bundles that a broker owns", "GET admin/v2/brokers/{CLUSTER}/{broker}/ownedNamespaces",
 			inPath.option("url", "u", "broker", textValue, "the broker, as the list of brokers shows it").required("127.0.0.1:8080")),
-		verb("healthcheck", "Check the node that answers", "GET admin/v2/brokers/health"),
+		verb("healthcheck", "Check the node that answers", "GET admin/v2/brokers/health",
+			inQuery.option("broker-id", "", "brokerId", textValue, "check this broker instead")),
+		verb("get-internal-config", "Show where the region's metadata is", "GET admin/v2/brokers/internal-configuration"),
+		verb("shutdown", "Stop the node that answers, once it has handed its bundles over", "POST admin/v2/brokers/shutdown",
+			inQuery.option("max-concurrent-unload-per-sec", "m", "maxConcurrentUnloadPerSec", intValue, "hand over so many bundles a second, not all at once").withExample("100"),
+			inQuery.option("forced-terminate-topic", "f", "forcedTerminateTopic", boolValue, "do not wait for clients to leave, as is always so")),
 		verb("version", "Show the version of the node that answers", "GET admin/v2/brokers/version"),
 		verb("leader-broker", "Show the first broker that is up; none leads", "GET admin/v2/brokers/leaderBroker"),
 		verb("backlog-quota-check", "Have the node that answers check its topics' policies now", "GET admin/v2/brokers/backlog-quota-check"),
@@ -279,11 +286,14 @@ func brokerVerbs() []adminVerb {
 var isolationVerbs = []adminVerb{
 	verb("list CLUSTER", "Show a region's isolation policies", "GET "+isolationRoute),
 	verb("brokers CLUSTER", "Show which policy names each broker", "GET "+isolationRoute+"/brokers"),
+	verb("broker CLUSTER", "Show which policy names a broker", "GET "+isolationRoute+"/brokers/{broker}",
+		inPath.option("broker", "", "broker", textValue, "its node's name").required("us-west-1")),
 	verb("get CLUSTER POLICY", "Show an isolation policy", "GET "+isolationRoute+"/{POLICY}"),
 	verb("set CLUSTER POLICY", "Make or replace an isolation policy", "POST "+isolationRoute+"/{POLICY}",
 		inBody.option("namespaces", "", "namespaces", listValue, "patterns for the namespaces").required("'acme/.*'"),
 		inBody.option("primary", "", "primary", listValue, "patterns for the names of the brokers that serve them").required("'us-west-[12]'"),
 		inBody.option("secondary", "", "secondary", listValue, "patterns for the brokers that stand in"),
+		inBody.option("unload-scope", "", "unload_scope", oneOf(policy.UnloadScope("").Constants()...), "only stored"),
 		inBody.option("auto-failover-policy-type", "", "auto_failover_policy.policy_type", oneOf("min_available"), "when they stand in"),
 		inBody.option("auto-failover-policy-params", "", "auto_failover_policy.parameters", pairsValue, "min_limit=N: while fewer primary brokers are up")),
 	verb("delete CLUSTER POLICY", "Remove an isolation policy", "DELETE "+isolationRoute+"/{POLICY}"),

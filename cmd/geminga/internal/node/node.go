@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"path/filepath"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -33,6 +34,8 @@ type Node struct {
 	Ready <-chan struct{}
 	// Failed gives the reason once the node can no longer serve. It is then to be closed.
 	Failed <-chan error
+	// StopAsked is closed once an admin has asked the node to stop.
+	StopAsked chan struct{}
 
 	self     cluster.Member
 	probes   *probes.Probes
@@ -46,7 +49,7 @@ type Node struct {
 func Start(ctx context.Context, cfg config.Config, logger *slog.Logger) (*Node, error) {
 	ready := make(chan struct{})
 	close(ready) // a node that stores nothing has missed nothing
-	n := &Node{Ready: ready}
+	n := &Node{Ready: ready, StopAsked: make(chan struct{})}
 	if err := n.start(ctx, cfg, logger); err != nil {
 		_ = n.Close() // the first error is the one to tell
 		return nil, err
@@ -120,6 +123,7 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 		},
 		Node: member, Storage: logs, Auth: trust.auth, Logger: logger, Metrics: n.metrics, SumTopics: !cfg.Metrics.PerTopic,
 		Pulsar: ports.pulsar, PulsarTLS: ports.pulsarTLS, HTTP: ports.http, HTTPS: ports.https, Probes: n.probes,
+		Stop:         sync.OnceFunc(func() { close(n.StopAsked) }),
 		SharedPulsar: sharedPulsar, SharedHTTP: sharedHTTP, SingleAddress: singleAddress,
 		MaxMessageSize: int(cfg.Broker.MaxMessageSize), KeepAlive: time.Duration(cfg.Broker.KeepAlive),
 		MemoryBudget: int64(cfg.MemoryBudget), Shares: n.shares, PublishBuffer: int64(cfg.Broker.PublishBuffer),

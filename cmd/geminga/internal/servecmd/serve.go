@@ -3,6 +3,7 @@ package servecmd
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"log/slog"
 	"os"
@@ -124,7 +125,8 @@ func runNode(cmd *cobra.Command, base config.Config, sources config.Sources) err
 }
 
 func serveNode(cmd *cobra.Command, cfg config.Config, logger *slog.Logger) error {
-	ctx := cmd.Context()
+	ctx, stop := context.WithCancel(cmd.Context())
+	defer stop()
 	n, err := node.Start(ctx, cfg, logger)
 	if err != nil {
 		if ctx.Err() != nil {
@@ -147,6 +149,8 @@ func serveNode(cmd *cobra.Command, cfg config.Config, logger *slog.Logger) error
 			notifySystemd(daemon.SdNotifyReady, logger)
 			ready = nil
 		case <-ctx.Done():
+		case <-n.StopAsked:
+			stop()
 		case err = <-n.Failed:
 		}
 	}
