@@ -178,7 +178,8 @@ func (h *clusterHandlers) removeIsolationPolicy(r *request, region policy.Region
 type isolatedBroker struct {
 	Name       string   `json:"brokerName"`
 	Policy     string   `json:"policyName"`
-	Primary    bool     `json:"isPrimary"`
+	Primary    bool     `json:"primary"`
+	GoPrimary  bool     `json:"isPrimary"` // what Go's admin client reads
 	Namespaces []string `json:"namespaceRegex"`
 }
 
@@ -188,7 +189,7 @@ func (h *clusterHandlers) describeIsolatedBroker(region, node string) isolatedBr
 	for _, name := range slices.Sorted(maps.Keys(policies)) {
 		if primary, secondary := policies[name].Matches(node); primary || secondary {
 			broker.Policy = cmp.Or(broker.Policy, name)
-			broker.Primary = broker.Primary || primary
+			broker.Primary, broker.GoPrimary = broker.Primary || primary, broker.Primary || primary
 			broker.Namespaces = append(broker.Namespaces, policies[name].Namespaces...)
 		}
 	}
