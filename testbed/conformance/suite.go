@@ -16,6 +16,8 @@ var suites = []suite{
 	pythonSuite,
 	javaFailoverSuite,
 	pythonFailoverSuite,
+	javaSingleAddressSuite,
+	pythonSingleAddressSuite,
 	webSocketSuite,
 	toolsSuite(),
 	brokerTestsSuite(),

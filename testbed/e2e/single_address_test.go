@@ -24,6 +24,7 @@ import (
 	"github.com/coder/websocket/wsjson"
 	"google.golang.org/protobuf/encoding/protowire"
 
+	local "github.com/geminga-mq/geminga/testbed/internal/deployment"
 	"github.com/geminga-mq/geminga/testbed/internal/proxy"
 )
 
@@ -404,7 +405,19 @@ func TestALimitByAddressCountsClientsWhereTheyCome(t *testing.T) {
 func TestClientsMoveBetweenRegionsThatEachHaveOneAddress(t *testing.T) {
 	t.Parallel()
 	const topic = movedNamespace + "/orders"
-	d := upWith(t, []string{singleAddress}, "--nodes", "3")
+	// Clients are moved into eu-central, which has three nodes to relay between.
+	skipIfShort(t)
+	reserveNodes(t, []string{"--regions", eu, "--nodes", "5"})
+	program, err := build()
+	check(t, err)
+	d := &deployment{daemon: &daemon{t: t}, dir: t.TempDir()}
+	running, err := local.Start(t.Context(), local.Options{
+		Binary: program, Dir: d.dir, Regions: regions, Small: []string{west, south}, Nodes: new(3), BasePort: new(0), Direct: true,
+		Env: []string{singleAddress}, Warnings: t.Output(),
+	})
+	check(t, err)
+	t.Cleanup(func() { check(t, running.Close()) })
+	check(t, running.Publish())
 	balancers, front, hosts := map[string]*proxy.Balancer{}, map[string]node{}, map[string][]string{}
 	for _, region := range regions {
 		for _, n := range d.cluster(region) {

@@ -20,7 +20,7 @@ import org.apache.pulsar.client.api.SubscriptionType;
 import org.apache.pulsar.client.impl.ControlledClusterFailover;
 
 /** Clients that run on, untouched, while their namespace is moved. */
-final class Failover extends Checks {
+class Failover extends Checks {
     public void westToEastOverBinary() throws Exception {
         thereAndBack("WEST_PULSAR", "west", "east");
     }
@@ -127,7 +127,7 @@ final class Failover extends Checks {
         }
     }
 
-    private void makeNamespace() throws Exception {
+    void makeNamespace() throws Exception {
         String path = "/admin/v2/namespaces/public/" + name;
         call("WEST_HTTP", "PUT", path, """
                 {"replication_clusters": ["west", "east"], "deduplicationEnabled": true,
@@ -135,18 +135,18 @@ final class Failover extends Checks {
         eventually("east has the namespace", () -> request("EAST_HTTP", "GET", path, "").statusCode() == 200);
     }
 
-    private static Process geminga(String... words) throws Exception {
+    static Process geminga(String... words) throws Exception {
         List<String> command = new ArrayList<>(List.of(given("GEMINGA")));
         command.addAll(List.of(words));
         return new ProcessBuilder(command).inheritIO().start();
     }
 
     /** A producer, a reader, and a consumer for each way in which the client decides that it has seen a message before. */
-    private final class Traffic {
+    final class Traffic {
         final List<CompletableFuture<MessageId>> receipts = new ArrayList<>();
         final List<String> read = new CopyOnWriteArrayList<>();
         private final List<Set<String>> heard = new ArrayList<>();
-        private final String topic;
+        final String topic;
         private final PulsarClient client;
         private final Producer<String> producer;
 
