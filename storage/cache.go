@@ -7,6 +7,7 @@ import (
 
 	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/storage/internal/fifo"
+	"github.com/geminga-mq/geminga/storage/internal/workers"
 )
 
 // cacheTTL is how long an entry stays cached even if there is room. A reader
@@ -15,43 +16,58 @@ const cacheTTL = 5 * time.Second
 
 // tailCache holds a log's newest entries, so that readers who keep up never touch a bookie.
 type tailCache struct {
-	entries fifo.Queue[Entry]
+	entries fifo.Queue[cachedEntry]
+	end     int64 // the index after the last
 	// uncharged is the size of those that the cache has not been charged for.
 	uncharged int64
 }
 
-func (t *tailCache) add(e *Entry) {
-	t.entries.Push(*e)
-	t.uncharged += int64(len(e.Data)) + 2*int64(unsafe.Sizeof(*e))
+// cachedEntry is an entry as it is stored. An Entry is many times larger, and full of pointers for the garbage collector to follow.
+type cachedEntry struct {
+	position Position
+	raw      []byte
+}
+
+func (t *tailCache) first() int64 { return t.end - int64(t.entries.Len()) }
+
+func (t *tailCache) add(e *Entry, raw []byte) {
+	t.entries.Push(cachedEntry{e.Position, raw})
+	t.end = e.Index + 1
+	t.uncharged += int64(cap(raw)) + 2*int64(unsafe.Sizeof(cachedEntry{}))
 }
 
 func (t *tailCache) read(from int64, maxEntries, maxBytes int) []Entry {
-	run := t.entries.Items()
-	if len(run) == 0 || from < run[0].Index {
+	if from < t.first() || from >= t.end {
 		return nil
 	}
-	run = run[from-run[0].Index:]
-	count, size := 1, len(run[0].Data)
-	for ; count < min(maxEntries, len(run)) && size+len(run[count].Data) <= maxBytes; count++ {
-		size += len(run[count].Data)
+	run := t.entries.Items()[from-t.first():]
+	count, size := 1, len(run[0].raw)
+	for ; count < min(maxEntries, len(run)) && size+len(run[count].raw) <= maxBytes; count++ {
+		size += len(run[count].raw)
 	}
-	return append([]Entry(nil), run[:count]...)
+	entries := make([]Entry, count)
+	for i := range entries {
+		e := &entries[i]
+		*e, _ = decodeEntry(run[i].raw) // this process has encoded it
+		e.Index, e.Position = from+int64(i), run[i].position
+	}
+	return entries
 }
 
 func (t *tailCache) dropBelow(index int64) {
-	if run := t.entries.Items(); len(run) > 0 {
-		t.entries.Pop(int(min(max(index-run[0].Index, 0), int64(len(run)))))
-		t.entries.Shrink()
-	}
+	t.entries.Pop(int(max(min(index, t.end)-t.first(), 0)))
+	t.entries.Shrink()
 }
 
 // cache keeps the tails of a node's logs within one budget, by dropping the oldest entries first.
 type cache struct {
-	budget int64
+	budget  int64
+	workers *workers.Pool
 
-	mu      sync.Mutex
-	used    int64
-	charges fifo.Queue[charge]
+	mu       sync.Mutex
+	used     int64
+	charges  fifo.Queue[charge]
+	evicting bool // a worker is, or is about to
 }
 
 // charge stands for a log's cached entries between its previous charge and end.
@@ -62,6 +78,8 @@ type charge struct {
 }
 
 // charge counts new entries against the budget. No log's lock is held.
+//
+// Evicting takes the locks of other logs. So a worker makes room ahead, and the caller only once that has fallen behind.
 func (c *cache) charge(l *Log, end, size int64) {
 	if size == 0 {
 		return
@@ -70,10 +88,19 @@ func (c *cache) charge(l *Log, end, size int64) {
 	c.mu.Lock()
 	c.used += size
 	c.charges.Push(charge{log: l, end: end, size: size, at: now})
+	budget := memory.Scaled(c.budget)
+	full, start := c.used > budget, c.used > budget/16*15 && !c.evicting
+	c.evicting = c.evicting || start
 	c.mu.Unlock()
-	c.evict(now)
+	switch {
+	case full:
+		c.evict(now)
+	case start:
+		c.workers.Run(func() { c.evict(time.Now()) })
+	}
 }
 
+// evict drops what has expired, and frees an eighth of the budget.
 func (c *cache) evict(now time.Time) {
 	for oldest, due := c.takeOldest(now); due; oldest, due = c.takeOldest(now) {
 		oldest.log.mu.Lock()
@@ -87,10 +114,12 @@ func (c *cache) takeOldest(now time.Time) (oldest charge, due bool) {
 	defer c.mu.Unlock()
 	if c.charges.Len() == 0 {
 		c.charges.Shrink()
+		c.evicting = false
 		return charge{}, false
 	}
 	oldest = c.charges.Items()[0]
-	if c.used <= memory.Scaled(c.budget) && now.Sub(oldest.at) < cacheTTL {
+	if c.used <= memory.Scaled(c.budget)/8*7 && now.Sub(oldest.at) < cacheTTL {
+		c.evicting = false
 		return charge{}, false
 	}
 	c.charges.Pop(1)

@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -263,7 +264,7 @@ func TestTailsShareOneBudget(t *testing.T) {
 		for _, l := range logs {
 			l.mu.Lock()
 			for _, e := range l.tail.entries.Items() {
-				size += len(e.Data)
+				size += len(e.raw)
 			}
 			l.mu.Unlock()
 		}
@@ -405,4 +406,24 @@ func TestCorkedEntriesWaitForUncork(t *testing.T) {
 	if got := len(readAll(t, l)); got != 1+cap(outcomes) {
 		t.Errorf("the log has %d entries", got)
 	}
+}
+
+func TestALogThatIsBusyDelaysNoOtherLogsReceipts(t *testing.T) {
+	t.Parallel()
+	s := startService(t, Options{}, quickTiming)
+	release := make(chan struct{})
+	defer close(release)
+	for i := range 2 * runtime.GOMAXPROCS(0) {
+		busy, err := s.OpenLog(t.Context(), fmt.Sprint(i), LogOptions{Create: true})
+		must(t, err)
+		t.Cleanup(func() { crash(busy) })
+		fill(t, busy, 1)
+		delivering := make(chan struct{})
+		go busy.NewAppender().Append(message(1), func(Position, error) {
+			close(delivering)
+			<-release
+		})
+		<-delivering
+	}
+	fill(t, openLog(t, s), 10)
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
 	"github.com/geminga-mq/geminga/storage/internal/volume"
+	"github.com/geminga-mq/geminga/storage/internal/workers"
 )
 
 // Options configure a node's storage. Only Node and Dir are required.
@@ -78,6 +79,8 @@ type Service struct {
 	ledgerReader  ledgerReader
 	tasks         *tasks.Group
 	evictor       evictor
+	// workers act on what the bookies confirm, so that no log waits for another.
+	workers *workers.Pool
 	// indexing lets one log at a time read what no client has asked for.
 	indexing *semaphore.Weighted
 	// measureBackoffUntil is the time, in Unix nanoseconds, until which nobody waits for a log to measure what is only in it.
@@ -98,9 +101,9 @@ func open(ctx context.Context, opts Options, t timing) (*Service, error) {
 		store: cmp.Or[Metadata](opts.Metadata, opts.Node.Store()), ledgerReader: ledgerReader{limiter: newReadLimiter(budget.Reading())},
 		node: opts.Node, logger: cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)), timing: t,
 		ledgerSize: cmp.Or(opts.LedgerSize, 64<<20), cache: cache{budget: cmp.Or(opts.CacheSize, budget.Cache())},
-		tasks: tasks.NewGroup(), indexing: semaphore.NewWeighted(1),
+		tasks: tasks.NewGroup(), workers: workers.NewPool(), indexing: semaphore.NewWeighted(1),
 	}
-	s.evictor.service, s.ledgerReader.service = s, s
+	s.evictor.service, s.ledgerReader.service, s.cache.workers = s, s, s.workers
 	s.metrics = newMetrics(opts.Metrics, &s.cache)
 	if err := s.start(ctx, opts); err != nil {
 		_ = s.Close() // the first error is the one to tell
@@ -150,6 +153,7 @@ func (s *Service) Close() (err error) {
 	if s.local != nil {
 		err = s.local.Close()
 	}
+	s.workers.Close()
 	if s.ledgers != nil {
 		s.ledgers.Close()
 	}

@@ -3,6 +3,7 @@ package storage
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/tasks"
@@ -214,7 +215,7 @@ func (w *logWriter) push(a *Appender, e *Entry, done func(Position, error)) {
 	if p.Err == nil {
 		w.chain.extend(&p.Value.entry)
 		w.chain.readable.Store(w.chain.end)
-		w.tail.add(&p.Value.entry)
+		w.tail.add(&p.Value.entry, p.Raw)
 		w.due.grew = true
 	}
 	w.answer(&p, p.Value.entry.Position)
@@ -264,12 +265,11 @@ func (w *logWriter) awaitPending(ctx context.Context, first func() (wait bool)) 
 
 // advance carries out the queue's actions. It returns the ledger's writer if that has entries to flush.
 func (w *logWriter) advance() (written *ledger.Writer) {
-	w.readProgress()
 	answered := len(w.due.outcomes)
 	for {
 		switch action, p := w.queue.Next(); action {
 		case appendq.Confirm:
-			w.confirm(&p.Value.entry, len(p.Raw))
+			w.confirm(&p.Value.entry, p.Raw)
 			w.answer(p, p.Value.entry.Position)
 		case appendq.Answer:
 			w.answer(p, Position{})
@@ -322,6 +322,23 @@ func (w *logWriter) openedWithin(s *Segment, now time.Time, age time.Duration) b
 	return w.open != nil && w.open.segment == s && w.queue.LedgerAge(now) < age
 }
 
+// progressCallback returns what a ledger's writer is to call. That runs on a goroutine which all logs share, the
+// bookie's or a connection's, so it takes no lock of the log and leaves the rest to a worker.
+func (w *logWriter) progressCallback() func() {
+	var queued atomic.Bool
+	job := func() {
+		w.update(func() {
+			queued.Store(false)
+			w.readProgress()
+		})
+	}
+	return func() {
+		if !queued.Swap(true) {
+			w.service.workers.Run(job)
+		}
+	}
+}
+
 func (w *logWriter) readProgress() {
 	if w.open != nil {
 		confirmed, broken := w.open.writer.Confirmed()
@@ -334,15 +351,14 @@ func (w *logWriter) answer(p *queuedAppend, position Position) {
 }
 
 // confirm makes an entry part of the log.
-func (w *logWriter) confirm(e *Entry, size int) {
-	s := w.chain.extend(e)
+func (w *logWriter) confirm(e *Entry, raw []byte) {
+	s, size := w.chain.extend(e), len(raw)
 	s.Newest = max(s.Newest, e.Time)
 	s.Bytes += int64(size)
 	s.add(w.publishTime(e), size)
 	w.summary.unsavedBytes += int64(size)
 	w.summary.add(e, w.origins.current())
-	e.SequenceIDs = nil
-	w.tail.add(e)
+	w.tail.add(e, raw)
 	w.cursors.onEntryAppended(e)
 	w.due.grew = true
 }
@@ -397,7 +413,7 @@ func (w *logWriter) createLedger() {
 		change.Puts = append(change.Puts, s.record(w.records))
 		record.Revision, err = w.records.commit(ctx, change)
 		if err == nil {
-			next.writer = w.service.ledgers.Write(record, false, func() { w.update(func() {}) })
+			next.writer = w.service.ledgers.Write(record, false, w.progressCallback())
 		}
 		return err
 	}, func(err error) {

@@ -6,6 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-func drop(file *os.File) error {
-	return os.NewSyscallError("fadvise", unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED))
+// Drop takes a range of a file out of the cache, but for pages that are dirty or mapped.
+func Drop(file *os.File, from, end int64) error {
+	return os.NewSyscallError("fadvise", unix.Fadvise(int(file.Fd()), from, end-from, unix.FADV_DONTNEED))
 }

@@ -4,5 +4,5 @@ package pagecache
 
 import "os"
 
-// Other systems have no such call.
-func drop(*os.File) error { return nil }
+// Drop does nothing, since other systems have no such call.
+func Drop(_ *os.File, _, _ int64) error { return nil }

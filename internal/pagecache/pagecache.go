@@ -1,4 +1,4 @@
-// Package pagecache makes what is read from a file be what the disk holds.
+// Package pagecache drops files from the kernel's cache, above all so that what is read from one is what the disk holds.
 //
 // When a write-back fails, Linux keeps the pages' new contents and calls them clean. A process that starts afterwards
 // syncs the file without an error, and reads data that the next boot will not find.
@@ -6,6 +6,7 @@ package pagecache
 
 import (
 	"errors"
+	"math"
 	"os"
 )
 
@@ -15,5 +16,5 @@ func Evict(path string) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(file.Sync(), drop(file), file.Close())
+	return errors.Join(file.Sync(), Drop(file, 0, math.MaxInt64), file.Close())
 }

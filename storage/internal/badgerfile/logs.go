@@ -2,17 +2,22 @@ package badgerfile
 
 import (
 	"fmt"
+	"math/bits"
 	"os"
+	"sync"
 
+	"github.com/geminga-mq/geminga/internal/pagecache"
 	"github.com/geminga-mq/geminga/internal/stored"
 )
 
 const (
 	// A commit below smallCommit waits for the disk's latency, not its bandwidth.
-	smallCommit = 32 << 10
+	smallCommit = 64 << 10
 	// What is zeroed ahead of small commits doubles between these, for as long as no large one comes.
 	// The commit that zeroes it is slow, so a long runway keeps those rare.
 	minRunway, maxRunway = 64 << 10, 1 << 20
+	// maxRunwayFolio bounds the pieces in which the runway is written, each of which a sync writes whole.
+	maxRunwayFolio = 32 << 10
 	// releaseEvery bounds the bytes of an instance that stay resident after being written or read.
 	releaseEvery = 8 << 20
 )
@@ -26,6 +31,8 @@ type ValueLog struct {
 	Number int
 	File   *os.File
 	End    int64 // where Badger will write next
+	// Unread says that nobody is likely to read soon what is being written.
+	Unread bool
 
 	db       *DB
 	mappings []mapping
@@ -72,7 +79,9 @@ func (l *ValueLog) Prefill(size int64) error {
 	step := int64(len(zeros)) // aligned writes let the kernel use large folios
 	if size < smallCommit {
 		l.runway = min(max(2*l.runway, minRunway), maxRunway)
-		step, end = page, end+l.runway
+		// A page fault and a write-back cost about the same for a folio of any size, so one is as large as a commit.
+		step = max(min(int64(1)<<bits.Len64(uint64(size/2)), maxRunwayFolio), page)
+		end = roundUp(end+l.runway, step)
 	}
 	end = roundUp(end, page)
 	for at := max(roundUp(l.End, page), l.zeroed); at < end; at = l.zeroed {
@@ -87,22 +96,38 @@ func (l *ValueLog) Prefill(size int64) error {
 
 func roundUp(n, unit int64) int64 { return (n + unit - 1) / unit * unit }
 
-// Sync makes a commit of that size durable.
-func (l *ValueLog) Sync(size int64) error {
-	if err := syncMapped(l.db, l.File); err != nil {
+// Sync makes a commit of that size durable. While it waits for the disk, it prefills for the next, if that is known to be large.
+func (l *ValueLog) Sync(size, next int64) error {
+	var prefilling sync.WaitGroup
+	if next >= smallCommit && l.End+size <= valueLogSize { // or else Badger has ended the file
+		prefilling.Go(func() { _ = l.Prefill(size + next) }) // the next commit meets any error again
+	}
+	err := syncMapped(l.db, l.File)
+	prefilling.Wait()
+	if err != nil {
 		return err
 	}
 	l.End += size
+	if l.End > valueLogSize || l.End-l.released >= releaseEvery {
+		l.release()
+	}
 	if l.End > valueLogSize {
 		return l.finish()
 	}
-	if l.End-l.released >= releaseEvery {
-		l.released = l.End
-		for _, m := range l.mappings {
-			m.release()
-		}
-	}
 	return nil
+}
+
+// release takes what has been synced out of the resident set. A stream of large commits that nobody reads leaves the
+// page cache too. It would push all else out, and the kernel fills a page that it has just freed far faster than a cold one.
+func (l *ValueLog) release() {
+	for _, m := range l.mappings {
+		m.release()
+	}
+	if l.Unread && l.runway == 0 {
+		const folio = int64(len(zeros))                           // only whole ones are dropped
+		_ = pagecache.Drop(l.File, l.released/folio*folio, l.End) // it is only advice
+	}
+	l.released = l.End
 }
 
 // finish follows Badger, which starts the next file at the end of the commit that fills one.

@@ -13,11 +13,13 @@ import (
 	"github.com/geminga-mq/geminga/storage/internal/volume"
 )
 
-// A few batches in flight keep the bookies' next commit fed while this one
-// syncs. Entries that arrive meanwhile gather into the next batch.
+// A few batches in flight keep the bookies' next commit fed while this one syncs. Entries that arrive meanwhile gather
+// into the next batch. Each batch costs calls and wake-ups whatever its size, so a small one waits sooner.
 const (
 	maxInflightBatches = 8
 	maxBatchBytes      = 1 << 20
+	maxInflightSmall   = 2
+	smallBatchBytes    = 64 << 10
 )
 
 var errStopped = errors.New("the ledger's writer has stopped")
@@ -29,11 +31,13 @@ type Writer struct {
 	urgent   bool
 	progress func()
 
-	mu        sync.Mutex
-	unsent    [][]byte
-	inflight  []*inflightBatch // sent and not confirmed, oldest first
-	sent      Point
-	confirmed Point
+	mu          sync.Mutex
+	unsent      [][]byte
+	unsentBytes int
+	lastCount   int              // of the entries in the last batch
+	inflight    []*inflightBatch // sent and not confirmed, oldest first
+	sent        Point
+	confirmed   Point
 	// live are the members that have failed no add. Repair fills in the others after the close. It is replaced, never changed.
 	live []bookie.ID
 	err  error
@@ -45,7 +49,7 @@ type inflightBatch struct {
 }
 
 // NewWriter returns the writer of a ledger that has just been made. It calls
-// progress, with no lock held, whenever Confirmed has something new to say.
+// progress, with no lock held, whenever Confirmed has something new to say. progress must not block.
 func NewWriter(bookies Bookies, l Ledger, urgent bool, progress func()) *Writer {
 	w := &Writer{bookies: bookies, ledger: l, urgent: urgent, progress: progress, live: l.Members}
 	for _, member := range l.Members {
@@ -61,7 +65,11 @@ func NewWriter(bookies Bookies, l Ledger, urgent bool, progress func()) *Writer 
 func (w *Writer) Add(entry []byte) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	if w.unsent == nil {
+		w.unsent = make([][]byte, 0, w.lastCount)
+	}
 	w.unsent = append(w.unsent, entry)
+	w.unsentBytes += len(entry)
 }
 
 // Flush sends what is queued, as far as the limit on batches in flight allows.
@@ -81,18 +89,22 @@ func (w *Writer) Flush() {
 func (w *Writer) nextBatch() (batch volume.Batch, sent *inflightBatch, members []bookie.ID) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.err != nil || len(w.unsent) == 0 || len(w.inflight) == maxInflightBatches {
+	limit := maxInflightBatches
+	if w.unsentBytes < smallBatchBytes {
+		limit = maxInflightSmall
+	}
+	if w.err != nil || len(w.unsent) == 0 || len(w.inflight) >= limit {
 		return batch, nil, nil
 	}
-	count := 0
-	for size := 0; count < len(w.unsent) && size < maxBatchBytes; count++ {
+	count, size := 0, 0
+	for ; count < len(w.unsent) && size < maxBatchBytes; count++ {
 		size += len(w.unsent[count])
 	}
 	batch = volume.Batch{
 		Ledger: w.ledger.ID, First: w.sent.Entries, Entries: w.unsent[:count:count],
 		Confirmed: w.confirmed, Urgent: w.urgent,
 	}
-	w.unsent = w.unsent[count:]
+	w.unsent, w.unsentBytes, w.lastCount = w.unsent[count:], w.unsentBytes-size, count
 	if len(w.unsent) == 0 {
 		w.unsent = nil // or an idle writer would pin the last entries in memory
 	}

@@ -42,6 +42,7 @@ func BenchmarkAppend(b *testing.B) {
 		{100, 1, 10_000},
 		{1 << 10, 1, 8000},
 		{1 << 10, 1000, 8000},
+		{1 << 10, 1000, 16},
 		{128 << 10, 1, 64},
 	} {
 		b.Run(fmt.Sprintf("size=%d/ledgers=%d/window=%d", c.size, c.ledgers, c.window), func(b *testing.B) {

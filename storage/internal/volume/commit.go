@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"runtime"
+	"slices"
 	"sync"
 	"time"
 
@@ -14,46 +16,43 @@ const (
 	defaultQueueSize = 256 << 20
 	// requestOverhead makes tiny batches count against the bound too.
 	requestOverhead = 256
+	// maxSpareRequests is the room that an idle store keeps of what a burst has grown.
+	maxSpareRequests = 2 * maxCommitPacks
 )
 
 // request is a batch or a barrier on its way through the committer.
 type request struct {
-	batch   Batch
+	batch   Batch // what is not written yet
 	barrier bool
+	begun   bool  // an earlier commit has admitted it, and may have written its start
 	size    int64 // counted against the queue's bound; an upper estimate of its size on disk
 	done    func(error)
 	err     error
 }
 
-// requestQueue passes requests to one goroutine, which takes all that have gathered at once.
+// requestQueue passes requests to the committer.
 type requestQueue struct {
 	mu       sync.Mutex
 	arrived  sync.Cond
-	requests *[]request // nil when there are none
+	requests []request
 	closed   bool
-	spare    sync.Pool // so that what a burst grew is reused, but not kept when idle
 }
 
 func newRequestQueue() *requestQueue {
 	q := &requestQueue{}
-	q.spare.New = func() any { return new([]request) }
 	q.arrived.L = &q.mu
 	return q
 }
 
 // put reports false if the queue is closed.
-func (q *requestQueue) put(requests ...request) bool {
+func (q *requestQueue) put(r request) bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.closed {
-		return false
+	if !q.closed {
+		q.requests = append(q.requests, r)
+		q.arrived.Signal()
 	}
-	if q.requests == nil {
-		q.requests = q.spare.Get().(*[]request)
-	}
-	*q.requests = append(*q.requests, requests...)
-	q.arrived.Signal()
-	return true
+	return !q.closed
 }
 
 func (q *requestQueue) close() {
@@ -63,46 +62,41 @@ func (q *requestQueue) close() {
 	q.arrived.Signal()
 }
 
-// serve hands requests to handle until the queue is closed and empty.
-func (q *requestQueue) serve(handle func([]request)) {
-	for {
-		q.mu.Lock()
-		for q.requests == nil && !q.closed {
-			q.arrived.Wait()
+// take appends all that is queued to a backlog. It waits until there is something, or the queue is closed.
+func (q *requestQueue) take(backlog []request) []request {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for len(backlog)+len(q.requests) == 0 && !q.closed {
+		if cap(backlog)+cap(q.requests) > maxSpareRequests {
+			backlog, q.requests = nil, nil
 		}
-		taken := q.requests
-		q.requests = nil
-		q.mu.Unlock()
-		if taken == nil {
-			return
-		}
-		handle(*taken)
-		clear(*taken)
-		*taken = (*taken)[:0]
-		q.spare.Put(taken)
+		q.arrived.Wait()
 	}
+	backlog = append(backlog, q.requests...)
+	q.requests = slices.Delete(q.requests, 0, len(q.requests))
+	return backlog
 }
 
 // Append stores a batch and calls done once it is durable or has failed. It never blocks.
 //
-// done never runs inside Append or under a lock of the store. It may call any method but Close,
-// and delays other completions while it runs. Accepted batches complete in order; one refused
+// done never runs inside Append or under a lock of the store. It holds up the next commit, which
+// so takes what done appends. It must not block, as Read and Close may. Accepted batches complete in order; one refused
 // with ErrBusy may overtake them. A batch that failed may have been stored in part.
 func (s *Store) Append(b Batch, done func(error)) {
 	size, err := b.check()
 	if err != nil {
-		s.refuse(done, err)
+		go done(err)
 		return
 	}
 	// The largest batch fits alone.
 	if queued := s.queued.Add(size); queued > s.queueSize && queued > size {
 		s.queued.Add(-size)
-		s.refuse(done, fmt.Errorf("%w: the bound is %d MiB", ErrBusy, s.queueSize>>20))
+		go done(fmt.Errorf("%w: the bound is %d MiB", ErrBusy, s.queueSize>>20))
 		return
 	}
 	if !s.pending.put(request{batch: b, size: size, done: done}) {
 		s.queued.Add(-size)
-		s.refuse(done, ErrClosed)
+		go done(ErrClosed)
 	}
 }
 
@@ -110,20 +104,7 @@ func (s *Store) Append(b Batch, done func(error)) {
 // the store has failed or is closed.
 func (s *Store) Barrier(done func(error)) {
 	if !s.pending.put(request{barrier: true, done: done}) {
-		s.refuse(done, ErrClosed)
-	}
-}
-
-func (s *Store) refuse(done func(error), err error) {
-	if !s.finished.put(request{done: done, err: err}) {
-		go done(err)
-	}
-}
-
-func (s *Store) complete(requests []request) {
-	for _, r := range requests {
-		s.queued.Add(-r.size)
-		r.done(r.err)
+		go done(ErrClosed)
 	}
 }
 
@@ -144,52 +125,73 @@ func (b *Batch) check() (size int64, err error) {
 // maxSealing bounds the full volumes that wait to be sealed; beyond it the committer waits.
 const maxSealing = 2
 
-// commitAll is the committer's turn: it writes all that gathered during the last one, in as few
-// commits as their size allows, and passes each request on as soon as its last entry is durable.
-func (s *Store) commitAll(requests []request) {
+// commitLoop is the committer. It ends once the queue is closed and all that it had is complete.
+func (s *Store) commitLoop() {
+	for backlog := s.pending.take(nil); len(backlog) > 0; backlog = s.pending.take(backlog) {
+		finished := s.commitFirst(backlog)
+		for i := range finished {
+			r := &backlog[i]
+			s.queued.Add(-r.size)
+			r.done(r.err)
+		}
+		backlog = slices.Delete(backlog, 0, finished)
+		if finished > 1 {
+			// Most of a commit's cost is fixed. On a busy node, whoever is ready to run may have more for the next one.
+			runtime.Gosched()
+		}
+	}
+}
+
+// commitFirst writes as much of a backlog as one commit takes. It returns how many of the requests have their outcome.
+func (s *Store) commitFirst(backlog []request) (finished int) {
 	s.writeMu.Lock()
 	defer s.writeMu.Unlock()
 
-	passed := 0
-	// flush commits the group, which holds what is unwritten of requests[passed:upTo].
-	flush := func(upTo int) error {
-		err := s.writeGroup()
-		for i := passed; i < upTo; i++ {
-			if r := &requests[i]; r.barrier {
-				r.err = s.failure()
-			} else if r.err == nil {
-				r.err = err
-			}
-		}
-		s.finished.put(requests[passed:upTo]...)
-		passed = upTo
-		return err
-	}
-
-	left := s.spaceLeft()
-	for i := range requests {
-		r := &requests[i]
+	for left := s.spaceLeft(); finished < len(backlog); finished++ {
+		r := &backlog[finished]
 		if r.barrier {
 			continue
 		}
 		r.err = s.failure()
-		if r.err == nil {
+		if r.err == nil && !r.begun {
 			r.err = s.space.admit(left-r.size, r.batch.Urgent)
 		}
-		for rest := r.batch; r.err == nil; {
-			var whole bool
-			rest, whole = s.group.add(rest)
-			if whole {
-				left -= r.size
-				break
-			}
-			r.err = flush(i)
-			if r.err == nil {
-				left = s.spaceLeft()
-			}
+		if r.err != nil {
+			continue
+		}
+		rest, whole := s.group.add(r.batch)
+		if !whole {
+			r.batch, r.begun = rest, true
+			break
+		}
+		left -= r.size
+	}
+	s.group.following = sizeOfNextCommit(backlog[finished:])
+	err := s.writeGroup()
+	if err != nil && finished < len(backlog) {
+		finished++ // its start may have been in the group
+	}
+	for i := range finished {
+		if r := &backlog[i]; r.barrier {
+			r.err = s.failure()
+		} else if r.err == nil {
+			r.err = err
 		}
 	}
-	_ = flush(len(requests)) // the requests carry the error
+	return finished
+}
+
+// sizeOfNextCommit is a low estimate.
+func sizeOfNextCommit(backlog []request) (size int64) {
+	for i := range backlog {
+		for _, entry := range backlog[i].batch.Entries {
+			if size+int64(len(entry)) > maxCommitBytes {
+				return size
+			}
+			size += int64(len(entry))
+		}
+	}
+	return size
 }
 
 // spaceLeft is the free space less what sealing the active volume will take.
@@ -217,6 +219,7 @@ func (s *Store) writeGroup() error {
 		return fmt.Errorf("%w: %w", ErrFailed, err)
 	}
 	w := s.active
+	w.valueLog.Unread = start.UnixNano()-s.lastRead.Load() > int64(idleAfter)
 	if err := w.commit(g); errors.Is(err, ErrFull) {
 		return err
 	} else if err != nil {

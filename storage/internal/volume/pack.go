@@ -8,6 +8,8 @@ import (
 	"hash/crc32"
 	"slices"
 
+	"github.com/dgraph-io/badger/v4"
+
 	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
@@ -145,6 +147,8 @@ type commitGroup struct {
 	highest int64         // of its ledgers
 	bytes   int
 	values  []byte
+	// following is how many bytes are known to wait for the next commit.
+	following int64
 }
 
 // add takes as many of the batch's entries as the commit has room for, and returns the rest. A batch
@@ -220,7 +224,9 @@ type writer struct {
 	// tentative says that nothing rests on the volume until it is sealed, so a crash may discard it.
 	tentative bool
 
-	keys map[packKey]struct{} // of the commit under way
+	// These are of the commit under way.
+	keys    map[packKey]struct{}
+	entries []badger.Entry
 }
 
 // newWriter makes a volume that the store does not know of yet.
@@ -254,6 +260,8 @@ func (w *writer) commit(g *commitGroup) error {
 	defer txn.Discard()
 	defer clear(w.keys)
 	g.values = slices.Grow(g.values[:0], g.bytes)
+	w.entries = slices.Grow(w.entries[:0], len(g.packs))[:len(g.packs)]
+	defer clear(w.entries)
 	var logged int64
 	for i := range g.packs {
 		p := &g.packs[i]
@@ -266,7 +274,8 @@ func (w *writer) commit(g *commitGroup) error {
 		start := len(g.values)
 		g.values = p.appendTo(g.values)
 		value := g.values[start:]
-		if err := txn.Set(keyOf(value), value); err != nil {
+		w.entries[i] = badger.Entry{Key: keyOf(value), Value: value}
+		if err := txn.SetEntry(&w.entries[i]); err != nil {
 			return err
 		}
 		logged += badgerfile.LoggedSize(len(value))
@@ -284,7 +293,7 @@ func (w *writer) commit(g *commitGroup) error {
 	if err := txn.CommitAt(number, nil); err != nil {
 		return err
 	}
-	if err := w.valueLog.Sync(logged); err != nil {
+	if err := w.valueLog.Sync(logged, g.following); err != nil {
 		return err
 	}
 	w.commits++

@@ -26,6 +26,7 @@ func (s *Store) Read(ledger, first, end int64, maxBytes int) ([][]byte, error) {
 	if first < 0 || end <= first {
 		return nil, fmt.Errorf("ledger %d: entries %d up to %d are no range", ledger, first, end)
 	}
+	s.lastRead.Store(time.Now().UnixNano())
 	var tried []*ledgerExtent
 	cause := errors.New("no intact copy is left")
 	for {

@@ -54,10 +54,11 @@ type Store struct {
 	inventory  *inventory
 	lastID     atomic.Int64
 	unchecked  atomic.Int64 // the ledgers below it
+	lastRead   atomic.Int64 // in Unix nanoseconds
 
-	pending, finished *requestQueue
-	queued            atomic.Int64
-	failed            atomic.Pointer[error]
+	pending *requestQueue
+	queued  atomic.Int64
+	failed  atomic.Pointer[error]
 
 	writeMu   sync.Mutex
 	active    *writer // nil until the next write
@@ -78,10 +79,10 @@ type Store struct {
 	wasBusy       bool
 	wasFull       bool
 
-	closing                     context.Context // ends when Close is called
-	stop                        context.CancelFunc
-	workers, sealers, completer sync.WaitGroup
-	closeOnce                   func() error
+	closing          context.Context // ends when Close is called
+	stop             context.CancelFunc
+	workers, sealers sync.WaitGroup
+	closeOnce        func() error
 }
 
 // Open opens or creates a store. Damage does not make it fail; a newer format does.
@@ -105,7 +106,6 @@ func open(opts Options, probe func(dir string) (free, total int64, err error), m
 		metrics:         newMetrics(),
 		lock:            flock.New(filepath.Join(dir, "lock")),
 		pending:         newRequestQueue(),
-		finished:        newRequestQueue(),
 		sealSlots:       make(chan struct{}, maxSealing),
 		volumes:         map[int64]*volume{},
 		ledgers:         map[int64][]*ledgerExtent{},
@@ -134,10 +134,9 @@ func open(opts Options, probe func(dir string) (free, total int64, err error), m
 		return nil, errors.Join(err, s.Close())
 	}
 	s.checksumAt = opts.ChecksumAt // only now, since salvaging waits for the committer
-	s.workers.Go(func() { s.pending.serve(s.commitAll) })
+	s.workers.Go(s.commitLoop)
 	s.workers.Go(func() { s.maintenanceLoop(maintenanceInterval) })
 	s.workers.Go(func() { s.checkpointLoop(maintenanceInterval) })
-	s.completer.Go(func() { s.finished.serve(s.complete) })
 	return s, nil
 }
 
@@ -164,8 +163,6 @@ func (s *Store) close() error {
 	s.pending.close()
 	s.workers.Wait()
 	s.sealers.Wait()
-	s.finished.close()
-	s.completer.Wait()
 	s.metrics.unregister()
 
 	var failures []error
