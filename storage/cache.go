@@ -47,9 +47,12 @@ func (t *tailCache) read(from int64, maxEntries, maxBytes int) []Entry {
 	}
 	entries := make([]Entry, count)
 	for i := range entries {
-		e := &entries[i]
-		*e, _ = decodeEntry(run[i].raw) // this process has encoded it
-		e.Index, e.Position = from+int64(i), run[i].position
+		var err error
+		entries[i], err = decodeEntry(run[i].raw)
+		if err != nil {
+			return entries[:i] // reading it from a bookie reports why
+		}
+		entries[i].Index, entries[i].Position = from+int64(i), run[i].position
 	}
 	return entries
 }

@@ -63,7 +63,8 @@ func (l *Log) shouldRollOver(now time.Time, expired int) bool {
 	// A trickle of writes would keep a ledger open, and all that is in it, for hours.
 	// Where older ledgers are held anyway, nothing is gained by making more.
 	nextInLine := age > t.trimDelay && l.writer.queue.LedgerSize() >= minEarlyCloseBytes && segments <= 2 && !l.Trimmer.retention.forever()
-	return idle > t.ledgerIdle || age > t.ledgerAge || drained || nextInLine || l.shouldLeave(open.writer)
+	misplaced := l.shouldLeave(open.writer) || l.writer.next != nil && l.shouldLeave(l.writer.next.writer)
+	return idle > t.ledgerIdle || age > t.ledgerAge || drained || nextInLine || misplaced
 }
 
 func (l *Log) runHousekeeping(ctx context.Context) {

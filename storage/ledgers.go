@@ -446,7 +446,7 @@ func referredBy(record cluster.Record) (ids []int64, err error) {
 		var l unreferencedLedgers
 		err = unreferencedFormat.Unmarshal(record.Value, &l)
 		return l.Ledgers, err
-	case strings.HasPrefix(part, segmentPart):
+	case strings.HasPrefix(part, segmentPart), part == nextLedgerPart:
 		var s Segment
 		err = segmentFormat.Unmarshal(record.Value, &s)
 		return []int64{s.Ledger}, err

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/cluster/regiontest"
@@ -74,6 +75,84 @@ func TestAppendsWaitForALedgersEndToBeOnRecord(t *testing.T) {
 			if entries := readAll(t, openLog(t, s)); len(entries) != want {
 				t.Errorf("the next owner finds %d entries, not %d", len(entries), want)
 			}
+		})
+	}
+}
+
+// startNearlyFull returns a log whose first ledger one more message fills, once it has made the next.
+func startNearlyFull(t *testing.T) (*Service, *stallingStore, *Log) {
+	s, store := startWithStallingStore(t, Options{LedgerSize: 1000})
+	l := openLog(t, s)
+	must(t, l.NewAppender().AppendAndWait(t.Context(), Entry{Count: 1, Data: make([]byte, 900)}))
+	regiontest.Eventually(t, "the next ledger is made", func() bool { return len(ledgersOf(t, s)) == 2 })
+	wantNoOrphans(t, s)
+	return s, store, l
+}
+
+func wantNoOrphans(t *testing.T, s *Service) {
+	t.Helper()
+	if o, err := s.Orphans(t.Context()); err != nil || len(o.Unreferenced)+len(o.Dangling) > 0 {
+		t.Fatalf("the orphans are %+v: %v", o, err)
+	}
+}
+
+func TestALedgerMadeAheadIsWrittenAtOnceAndConfirmedOnceItIsInTheChain(t *testing.T) {
+	t.Parallel()
+	for name, failure := range map[string]error{"it is recorded": nil, "the commit fails": errors.New("the store is away")} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			s, store, l := startNearlyFull(t)
+			store.stallNext(func(r cluster.Record) bool { return strings.Contains(string(r.Value), `"sealed":true`) })
+			fill(t, l, 1)
+			<-store.stalled
+
+			outcome := make(chan error, 1)
+			l.NewAppender().Append(message(2), func(_ Position, err error) { outcome <- err })
+			regiontest.Eventually(t, "the next ledger has synced the entry", func() bool { return ledgersOf(t, s)[1].Entries == 1 })
+			if _, end := l.Bounds(); end != 2 || len(outcome) > 0 {
+				t.Fatalf("while the ledger is not in the chain, there are %d entries and %d outcomes", end, len(outcome))
+			}
+			store.outcome <- failure
+			if err := <-outcome; (err == nil) != (failure == nil) {
+				t.Fatalf("the append's outcome is %v", err)
+			}
+
+			crash(l)
+			wantEntries, wantLedgers := 3, 2
+			if failure != nil {
+				wantEntries, wantLedgers = 2, 1
+			}
+			if entries, ledgers := readAll(t, openLog(t, s)), ledgersOf(t, s); len(entries) != wantEntries || len(ledgers) != wantLedgers {
+				t.Errorf("the next owner finds %d entries in %d ledgers, not %d in %d", len(entries), len(ledgers), wantEntries, wantLedgers)
+			}
+			wantNoOrphans(t, s)
+		})
+	}
+}
+
+func TestALedgerMadeAheadGoesIfItIsNotUsed(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct {
+		end     func(*Log) error
+		ledgers int
+	}{
+		"the log is closed":  {func(l *Log) error { return l.Close(t.Context()) }, 1},
+		"the log is deleted": {func(l *Log) error { return l.Delete(t.Context()) }, 0},
+		"it is deleted after a crash": {func(l *Log) error {
+			crash(l)
+			return l.service.DeleteLog(t.Context(), testLog, cluster.Guard{}, func(DeletedLogInfo) error { return nil })
+		}, 0},
+		"higher ids are wanted": {func(l *Log) error {
+			l.SkipLedgerNumbers(LedgerNumberAt(time.Now().Add(time.Hour)))
+			return nil
+		}, 1},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			s, _, l := startNearlyFull(t)
+			must(t, c.end(l))
+			regiontest.Eventually(t, "the ledger is gone", func() bool { return len(ledgersOf(t, s)) == c.ledgers })
+			wantNoOrphans(t, s)
 		})
 	}
 }

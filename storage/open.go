@@ -65,6 +65,8 @@ func (l *Log) load(ctx context.Context) error {
 		switch part := strings.TrimPrefix(record.Key, prefix); {
 		case strings.HasPrefix(part, segmentPart):
 			err = l.loadSegment(ctx, record.Value)
+		case part == nextLedgerPart:
+			err = l.deleteNextLedger(ctx, record)
 		case strings.HasPrefix(part, cursorPart):
 			err = l.loadCursor(ctx, strings.TrimPrefix(part, cursorPart), record.Value)
 		case part == subscriptionTombstonesPart:
@@ -130,6 +132,15 @@ func (l *Log) loadSegment(ctx context.Context, record []byte) error {
 	}
 	l.chain.segments, l.chain.end = append(l.chain.segments, s), s.end()
 	return nil
+}
+
+// deleteNextLedger deletes the ledger that the last owner had made ahead. Nothing in it has been confirmed.
+func (l *Log) deleteNextLedger(ctx context.Context, part cluster.Record) error {
+	keys, err := keysWithLedgers([]cluster.Record{part})
+	if err == nil {
+		_, err = l.records.commit(ctx, cluster.Change{Deletes: keys})
+	}
+	return err
 }
 
 // Close finishes the appends under way, closes the log's ledgers and saves its

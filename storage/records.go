@@ -21,6 +21,7 @@ import (
 //
 //	logs/<name>
 //	log-parts/<escaped name>/segment/<ledger id>
+//	log-parts/<escaped name>/next-ledger
 //	log-parts/<escaped name>/cursor/<cursor name>
 //	log-parts/<escaped name>/snapshot
 const (
@@ -29,6 +30,8 @@ const (
 	segmentPart  = "segment/"
 	cursorPart   = "cursor/"
 	snapshotPart = "snapshot"
+	// nextLedgerPart is the segment of a ledger that was made ahead, and is not in the chain yet. Its Start means nothing.
+	nextLedgerPart = "next-ledger"
 )
 
 var headFormat = stored.Format{Name: "log record", Version: 1}

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/storage/internal/appendq"
@@ -291,9 +292,12 @@ func (w *logWriter) advance() (written *ledger.Writer) {
 		case appendq.CreateLedger:
 			w.createLedger()
 		case appendq.OpenLedger:
-			w.open, w.next = w.next, nil
-			w.chain.segments = append(w.chain.segments, w.open.segment)
-			w.readProgress() // a writer that is broken from the start never calls back
+			w.openNext()
+		case appendq.CreateAhead:
+			w.createAhead()
+		case appendq.SwitchLedger:
+			w.makeReadable()
+			w.switchLedger()
 		case appendq.Wait:
 			if len(w.due.outcomes) > answered {
 				w.scanHandle.MarkActive()
@@ -384,45 +388,105 @@ func (w *logWriter) startStep(work func(context.Context) error, finished func(er
 	}
 }
 
-func (w *logWriter) closeLedger() {
-	open := w.open
-	w.open = nil
-	_, broken := open.writer.Confirmed()
-	closed := open.writer.Finish()
-	change := w.chain.sealLast(w.summary.marks, w.records, closed.Save())
-	w.startStep(func(ctx context.Context) error {
-		if broken != nil {
+// sealOpen stops the open ledger's writer. It returns the change that records its end, and forgets the ledger made ahead.
+func (w *logWriter) sealOpen() cluster.Change {
+	_, broken := w.open.writer.Confirmed()
+	closed := w.open.writer.Finish()
+	if broken != nil {
+		w.tasks.Go(func(context.Context) { // writing the log may block, and mu is held
 			w.service.logger.Warn("closing a ledger early", "log", w.records.name, "ledger", closed.ID, "error", broken)
-		}
+		})
+	}
+	w.open = nil
+	change := w.chain.sealLast(w.summary.marks, w.records, closed.Save())
+	if w.next != nil {
+		change.Deletes = append(change.Deletes, w.records.partKey(nextLedgerPart))
+	}
+	return change
+}
+
+// commitClose commits a change from sealOpen.
+func (w *logWriter) commitClose(change cluster.Change) {
+	w.startStep(func(ctx context.Context) error {
 		_, err := w.records.commit(ctx, change)
 		return err
-	}, w.queue.Closed)
+	}, func(err error) {
+		if err != nil {
+			w.abandon(err)
+		}
+		w.queue.Closed(err)
+	})
+}
+
+func (w *logWriter) closeLedger() {
+	change := w.sealOpen()
+	if w.next != nil {
+		change.Deletes, w.next = append(change.Deletes, ledger.Key(w.next.segment.Ledger)), nil
+	}
+	w.commitClose(change)
+}
+
+func (w *logWriter) switchLedger() {
+	change := w.sealOpen()
+	w.openNext()
+	change.Puts = append(change.Puts, w.open.segment.record(w.records))
+	w.commitClose(change)
+}
+
+// openNext puts the ledger that was made at the end of the chain. Only now is it known where one made ahead starts.
+func (w *logWriter) openNext() {
+	w.open, w.next = w.next, nil
+	s := w.open.segment
+	s.Start, s.Before, s.Written = w.chain.end, w.summary.ownCount, time.Now().UnixMilli()
+	w.chain.segments = append(w.chain.segments, s)
+	w.readProgress() // a writer that is broken from the start never calls back
 }
 
 func (w *logWriter) createLedger() {
+	var next *openLedger
 	s := &Segment{Start: w.chain.end, Before: w.summary.ownCount}
-	next := &openLedger{segment: s}
-	w.startStep(func(ctx context.Context) error {
+	w.startStep(func(ctx context.Context) (err error) {
 		w.awaitDiskSpace(ctx)
-		record, err := w.service.ledgers.Prepare(ctx, w.ledgerMetadata(""), w.placement(), false)
-		if err != nil {
-			return err
-		}
-		s.Ledger = record.ID
-		change := record.Save()
-		change.Puts = append(change.Puts, s.record(w.records))
-		record.Revision, err = w.records.commit(ctx, change)
+		next, err = w.makeLedger(ctx, s, s.key)
+		return err
+	}, func(err error) {
+		w.next = next
+		w.queue.Created(time.Now(), w.service.ledgerSize, err)
+	})
+}
+
+// createAhead does not wait for disk space, since that may have to come from closing the open ledger.
+func (w *logWriter) createAhead() {
+	var next *openLedger
+	w.startStep(func(ctx context.Context) (err error) {
+		err = version.Require(w.service.node.RegionVersion(), version.V2, "making a ledger ahead")
 		if err == nil {
-			next.writer = w.service.ledgers.Write(record, false, w.progressCallback())
+			next, err = w.makeLedger(ctx, &Segment{}, func(r *logRecords) string { return r.partKey(nextLedgerPart) })
+		}
+		if err == nil {
+			next.writer.Announce()
 		}
 		return err
 	}, func(err error) {
-		now := time.Now()
-		if err == nil {
-			s.Written, w.next = now.UnixMilli(), next
-		}
-		w.queue.Created(now, w.service.ledgerSize, err)
+		w.next = next
+		w.queue.CreatedAhead(time.Now(), w.service.ledgerSize, err)
 	})
+}
+
+// makeLedger gives a segment a new ledger, and records both. key returns where the segment's record goes. mu is not held.
+func (w *logWriter) makeLedger(ctx context.Context, s *Segment, key func(*logRecords) string) (*openLedger, error) {
+	record, err := w.service.ledgers.Prepare(ctx, w.ledgerMetadata(""), w.placement(), false)
+	if err != nil {
+		return nil, err
+	}
+	s.Ledger = record.ID
+	change := record.Save()
+	change.Puts = append(change.Puts, cluster.Record{Key: key(w.records), Value: segmentFormat.Marshal(s)})
+	record.Revision, err = w.records.commit(ctx, change)
+	if err != nil {
+		return nil, err
+	}
+	return &openLedger{segment: s, writer: w.service.ledgers.Write(record, false, w.progressCallback())}, nil
 }
 
 // awaitDiskSpace holds the log's appends back while too many disks are full, but about to have space again.
@@ -446,10 +510,10 @@ func (w *logWriter) addOpenLedger(sizes map[int64]ledger.Point) {
 	}
 }
 
-// rollOverIf has the open ledger take no more entries if due, which runs under mu, says so.
+// rollOverIf has the open ledger take no more entries if due, which runs under mu, says so of it or of the one made ahead.
 func (w *logWriter) rollOverIf(due func(*openLedger) bool) {
 	w.update(func() {
-		if w.open != nil && due(w.open) {
+		if w.open != nil && (due(w.open) || w.next != nil && due(w.next)) {
 			w.queue.RollOver()
 		}
 	})

@@ -10,6 +10,8 @@
 //   - A ledger is closed at the last entry that was confirmed, and only when no other can be.
 //   - What a ledger did not confirm is written to the next one, but only once that end is on record. Had a recovery
 //     closed the ledger instead, it might have kept those entries.
+//   - A ledger that is made ahead is no part of the log until the change that closes the one before it. It may be written
+//     meanwhile, but nothing in it is confirmed, since the next owner would delete it.
 package appendq
 
 import (
@@ -43,12 +45,18 @@ const (
 	Fail
 	// Write asks for an append to be given to the ledger's writer. The owner replies at once, with Written or HoldBack.
 	Write
-	// CloseLedger asks for the writer to be stopped, and the ledger's end to be recorded. Closed tells the result.
+	// CloseLedger asks for the writer to be stopped, the ledger's end to be recorded, and any ledger that was made ahead
+	// to be deleted. Closed tells the result.
 	CloseLedger
 	// CreateLedger asks for the next ledger to be made and recorded. Created tells the result.
 	CreateLedger
 	// OpenLedger says that the ledger which was made is the one to write to from now on.
 	OpenLedger
+	// CreateAhead asks for a ledger to be made that can follow the open one. CreatedAhead tells the result.
+	CreateAhead
+	// SwitchLedger asks for one change that records the open ledger's end, and puts the one that was made ahead after it.
+	// That is the one to write to from now on. Closed tells the result, and if that is a failure the owner stops its writer.
+	SwitchLedger
 )
 
 // stage is how far a ledger has come.
@@ -59,7 +67,6 @@ const (
 	creating
 	created
 	open
-	closing
 )
 
 // Queue holds the appends under way. The zero value is empty, and has no ledger.
@@ -72,8 +79,11 @@ type Queue[T any] struct {
 	failure error
 
 	current, next ledger
-	// failedLedgers counts the ledgers in a row that broke before confirming anything.
+	// closing says that a Closed is awaited.
+	closing bool
+	// failedLedgers counts the ledgers in a row that broke before confirming anything, the last of them for lastBreak.
 	failedLedgers int
+	lastBreak     error
 }
 
 type ledger struct {
@@ -83,9 +93,13 @@ type ledger struct {
 	// The writer has confirmed so many entries, and Confirm has been given for so many.
 	confirmed, reported int64
 	// full says that it takes no more entries, and is closed once those that it has are confirmed.
-	full   bool
-	limit  int64
-	broken error
+	full bool
+	// madeAhead says that it was made while another was open, and askedAhead that one has been asked for while it was.
+	madeAhead, askedAhead bool
+	// rolledOver says that the owner has ended it, for a reason that may hold for a ledger made ahead too.
+	rolledOver bool
+	limit      int64
+	broken     error
 }
 
 func (q *Queue[T]) Push(a Append[T]) { q.appends.Push(a) }
@@ -95,8 +109,8 @@ func (q *Queue[T]) Progress(confirmed int64, broken error) {
 	q.current.confirmed, q.current.broken = confirmed, broken
 }
 
-// RollOver has the open ledger, if there is one, take no more entries.
-func (q *Queue[T]) RollOver() { q.current.full = true }
+// RollOver has the open ledger, if there is one, take no more entries. Nor does any that has been made ahead.
+func (q *Queue[T]) RollOver() { q.current.full, q.current.rolledOver = true, true }
 
 // Written replies to Write. The owner may have changed Raw first.
 func (q *Queue[T]) Written() {
@@ -112,11 +126,12 @@ func (q *Queue[T]) HoldBack() { q.heldBack = true }
 // Closed tells whether the ledger's end is on record.
 func (q *Queue[T]) Closed(err error) {
 	if err == nil && q.failedLedgers >= maxFailedLedgers {
-		err = q.current.broken
+		err = q.lastBreak
 	}
-	q.current = ledger{}
+	q.closing = false
 	if err != nil {
-		q.failure, q.failedLedgers = err, 0
+		q.Abandon(err)
+		q.failedLedgers = 0
 	}
 }
 
@@ -128,13 +143,16 @@ func (q *Queue[T]) Created(now time.Time, limit int64, err error) {
 	}
 }
 
-// Abandon fails every append, and leaves the open ledger as it is. The owner has stopped its writer.
-func (q *Queue[T]) Abandon(err error) {
-	if q.current.stage == open {
-		q.current = ledger{}
+// CreatedAhead is Created for CreateAhead. A failure costs no append: the next ledger is then made when it is needed.
+func (q *Queue[T]) CreatedAhead(now time.Time, limit int64, err error) {
+	q.next = ledger{}
+	if err == nil {
+		q.next = ledger{stage: created, created: now, limit: limit, madeAhead: true}
 	}
-	q.failure, q.sent = err, 0
 }
+
+// Abandon fails every append, and leaves the open ledger as it is. The owner has stopped its writer.
+func (q *Queue[T]) Abandon(err error) { q.current, q.failure, q.sent = ledger{}, err, 0 }
 
 // Next returns what is to be done. The append, if the action has one, is valid until the next call.
 func (q *Queue[T]) Next() (Action, *Append[T]) {
@@ -168,7 +186,7 @@ func (q *Queue[T]) outcomeOf(first *Append[T]) Action {
 		return Fail
 	case first.Raw == nil:
 		return Answer
-	case l.stage == open && l.reported < l.confirmed:
+	case !q.closing && l.reported < l.confirmed:
 		l.reported++
 		q.failedLedgers = 0
 		return Confirm
@@ -179,28 +197,51 @@ func (q *Queue[T]) outcomeOf(first *Append[T]) Action {
 // nextRolloverStep is also how a log gets away from bookies that have failed, since a ledger never changes its members.
 func (q *Queue[T]) nextRolloverStep() Action {
 	switch l := &q.current; {
+	case q.Rolling():
 	case l.stage == open && (l.broken != nil || l.full && q.sent == 0):
-		if l.broken != nil && l.confirmed == 0 {
-			q.failedLedgers++
-		}
-		l.stage, q.sent = closing, 0
-		return CloseLedger
-	case l.stage == absent && q.next.stage == created:
-		q.current, q.next = q.next, ledger{}
-		q.current.stage = open
+		return q.closeCurrent()
+	case l.stage == open && q.wantsLedgerAhead():
+		l.askedAhead, q.next.stage = true, creating
+		return CreateAhead
+	case l.stage == absent && q.next.stage == created && !q.next.madeAhead:
+		q.openNext()
 		return OpenLedger
-	case q.next.stage == absent && q.wantsNextLedger():
-		q.next.stage = creating
+	case l.stage == absent && q.appends.Len() > 0:
+		q.next = ledger{stage: creating}
 		return CreateLedger
 	}
 	return Wait
 }
 
-// wantsNextLedger decides when a ledger is made. No invariant rests on it: they rest on when that ledger is opened.
-func (q *Queue[T]) wantsNextLedger() bool { return q.current.stage == absent && q.appends.Len() > 0 }
+// closeCurrent goes on in the ledger made ahead only from one that has simply filled up, and has confirmed all that it got.
+func (q *Queue[T]) closeCurrent() Action {
+	l := q.current
+	q.closing, q.sent = true, 0
+	if q.next.stage == created && l.broken == nil && !l.rolledOver {
+		q.openNext()
+		return SwitchLedger
+	}
+	if l.broken != nil && l.confirmed == 0 {
+		q.failedLedgers, q.lastBreak = q.failedLedgers+1, l.broken
+	}
+	q.current, q.next = ledger{}, ledger{}
+	return CloseLedger
+}
 
-// Rolling reports whether a Closed or a Created is awaited.
-func (q *Queue[T]) Rolling() bool { return q.current.stage == closing || q.next.stage == creating }
+func (q *Queue[T]) openNext() {
+	q.current, q.next = q.next, ledger{}
+	q.current.stage = open
+}
+
+// wantsLedgerAhead decides when a ledger is made ahead: once the open one is three quarters full, unless it has all that
+// there is to write and can take no more. No invariant rests on that.
+func (q *Queue[T]) wantsLedgerAhead() bool {
+	l := &q.current
+	return !l.askedAhead && !l.rolledOver && l.size >= l.limit-l.limit/4 && (!l.full || q.sent < q.appends.Len())
+}
+
+// Rolling reports whether a Closed, a Created or a CreatedAhead is awaited.
+func (q *Queue[T]) Rolling() bool { return q.closing || q.next.stage == creating }
 
 // LedgerAge returns how long ago the open ledger was made.
 func (q *Queue[T]) LedgerAge(now time.Time) time.Duration { return now.Sub(q.current.created) }

@@ -2,6 +2,7 @@ package ledger
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -15,7 +16,9 @@ import (
 )
 
 const (
-	ownerKey         = "owner"
+	ownerKey = "owner"
+	// nextKey has the key of the ledger that was made ahead. All other ledgers are the log's chain.
+	nextKey          = "next"
 	simulatedAppends = 10
 )
 
@@ -23,6 +26,8 @@ const (
 type rolloverFlaw struct {
 	// resendsAtOnce reports a ledger as closed before that is on record.
 	resendsAtOnce bool
+	// switchesAtOnce does the same when the log goes on in a ledger that was made ahead.
+	switchesAtOnce bool
 	// confirmsWhenSent reports all that was written as confirmed, and skipsResend does so once the writer has broken.
 	confirmsWhenSent, skipsResend bool
 	// ignoresOwner and ignoresRecovery commit without the guard of the ownership, or without any when closing a ledger.
@@ -41,12 +46,15 @@ type simulatedLog struct {
 	open, next         Ledger
 	writer             *Writer // nil unless a ledger is open
 	written            int64   // to that one
-	failed             bool
+	failed, storeLost  bool
 	outcomes           []int64
 	receipts           map[int64]entryID
 	confirmed          int64 // in the open ledger
 	writes             map[int64]int
 	resentAndConfirmed bool
+	nextWriter         *Writer // nil unless a ledger has been made and not opened
+	// writtenEarly says that a ledger made ahead got an entry before it was in the chain.
+	writtenEarly bool
 }
 
 func (l *simulatedLog) append(n int64) {
@@ -68,8 +76,15 @@ func (l *simulatedLog) readProgress() {
 	}
 }
 
+// onProgress acts some time after the writer has called, as a worker does.
+func (l *simulatedLog) onProgress() {
+	l.world.later(func() {
+		l.readProgress()
+		l.advance()
+	})
+}
+
 func (l *simulatedLog) advance() {
-	l.readProgress()
 	for {
 		switch action, a := l.queue.Next(); action {
 		case appendq.Confirm:
@@ -82,13 +97,15 @@ func (l *simulatedLog) advance() {
 		case appendq.Write:
 			l.write(a)
 		case appendq.CloseLedger:
-			l.closeLedger()
+			l.closeLedger(false)
+		case appendq.SwitchLedger:
+			l.closeLedger(true)
 		case appendq.CreateLedger:
-			l.createLedger()
+			l.createLedger(false, l.queue.Created)
+		case appendq.CreateAhead:
+			l.createLedger(true, l.queue.CreatedAhead)
 		case appendq.OpenLedger:
-			l.open, l.written, l.confirmed = l.next, 0, 0
-			l.writer = NewWriter(l.network(), l.open, false, l.advance)
-			l.readProgress()
+			l.openNext()
 		case appendq.Wait:
 			if l.writer != nil {
 				l.writer.Flush()
@@ -114,15 +131,34 @@ func (l *simulatedLog) write(a *appendq.Append[int64]) {
 	}
 	l.writer.Add(a.Raw)
 	l.written++
+	l.writtenEarly = l.writtenEarly || string(l.world.records[nextKey].Value) == Key(l.open.ID)
 	l.writes[a.Value]++
 	l.queue.Written()
 }
 
-func (l *simulatedLog) closeLedger() {
+func (l *simulatedLog) openNext() {
+	l.open, l.written, l.confirmed = l.next, 0, 0
+	l.writer, l.nextWriter = l.nextWriter, nil
+	l.readProgress()
+}
+
+func (l *simulatedLog) closeLedger(switching bool) {
 	change := l.open.ClosedAt(l.writer.Stop()).Save()
 	l.writer = nil
-	closed := func(_ int64, err error) { l.queue.Closed(err) }
-	if l.flaw.resendsAtOnce {
+	if switching {
+		change.Deletes = []string{nextKey}
+		l.openNext()
+	} else if l.nextWriter != nil {
+		change.Deletes, l.nextWriter = []string{nextKey, Key(l.next.ID)}, nil
+	}
+	closed := func(_ int64, err error) {
+		if err != nil && l.writer != nil {
+			l.writer.Stop()
+			l.writer = nil
+		}
+		l.queue.Closed(err)
+	}
+	if l.flaw.resendsAtOnce && !switching || l.flaw.switchesAtOnce && switching {
 		l.queue.Closed(nil)
 		closed = func(int64, error) {}
 	}
@@ -134,30 +170,40 @@ func (l *simulatedLog) closeLedger() {
 	l.commit(change, closed)
 }
 
-func (l *simulatedLog) createLedger() {
+func (l *simulatedLog) createLedger(ahead bool, created func(time.Time, int64, error)) {
 	l.lastID++
 	l.next = l.world.newLedger(l.lastID)
 	change := l.next.Save()
+	if ahead {
+		change.Puts = append(change.Puts, cluster.Record{Key: nextKey, Value: []byte(Key(l.next.ID))})
+	}
 	if !l.flaw.ignoresOwner {
 		change.Guards = append(change.Guards, l.owner)
 	}
 	l.commit(change, func(revision int64, err error) {
-		l.next.Revision = revision
-		l.queue.Created(time.UnixMilli(int64(l.world.now)), 5+l.world.random.Int64N(30), err)
+		if err == nil {
+			l.next.Revision = revision
+			l.nextWriter = NewWriter(l.network(), l.next, false, l.onProgress)
+		}
+		if err == nil && ahead {
+			l.nextWriter.Announce()
+		}
+		created(time.UnixMilli(int64(l.world.now)), 5+l.world.random.Int64N(30), err)
 	})
 }
 
-// commit may fail whether or not the store has applied the change.
+// commit may fail whether or not the store has applied the change. Every later one then does, as a log's would.
 func (l *simulatedLog) commit(change cluster.Change, done func(int64, error)) {
 	w := l.world
 	w.later(func() {
 		revision, err := int64(0), errLost
-		if !w.chance(0.02) {
+		if !l.storeLost && !w.chance(0.02) {
 			revision, err = w.commit(change)
 		}
 		if w.chance(0.02) {
 			err = errLost
 		}
+		l.storeLost = l.storeLost || err != nil
 		w.later(func() {
 			done(revision, err)
 			l.advance()
@@ -191,7 +237,14 @@ func simulateRollover(seed uint64, quorum Quorum, flaw rolloverFlaw) (*simulated
 			w.spawn(func(p *process) {
 				owner, ids := cluster.Guard{Key: ownerKey}, []int64(nil)
 				p.useStore(func() { owner.Revision, _ = w.commit(takeOwnership) }) // it has no guard
-				p.useStore(func() { ids = slices.Sorted(maps.Keys(w.ledgers)) })
+				var next []byte
+				p.useStore(func() { ids, next = slices.Sorted(maps.Keys(w.ledgers)), w.records[nextKey].Value })
+				if next != nil {
+					if _, err := p.Commit(context.Background(), cluster.Change{Guards: []cluster.Guard{owner}, Deletes: []string{nextKey, string(next)}}); err != nil {
+						return // the other has taken over
+					}
+					ids = slices.DeleteFunc(ids, func(id int64) bool { return Key(id) == string(next) })
+				}
 				var chain []Ledger
 				for _, id := range ids {
 					closed, err := p.recoverLedger(bookies, id, owner)
@@ -248,7 +301,7 @@ func TestNoScheduleOfRolloversLosesOrRepeatsAnAppend(t *testing.T) {
 	for _, quorum := range []Quorum{{1, 1}, {3, 2}, {5, 3}} {
 		t.Run(fmt.Sprintf("%d of %d", quorum.Ack, quorum.Write), func(t *testing.T) {
 			seeds := *schedules / 10
-			var resent, cutShort uint64
+			var resent, cutShort, early uint64
 			for seed := range seeds {
 				l, err := simulateRollover(seed, quorum, rolloverFlaw{})
 				if err != nil {
@@ -257,12 +310,16 @@ func TestNoScheduleOfRolloversLosesOrRepeatsAnAppend(t *testing.T) {
 				if l.resentAndConfirmed {
 					resent++
 				}
+				if l.writtenEarly {
+					early++
+				}
 				if 0 < len(l.receipts) && len(l.receipts) < simulatedAppends {
 					cutShort++
 				}
 			}
-			if resent < seeds/50 || cutShort < seeds/10 {
-				t.Errorf("of %d schedules, %d gave a receipt for an entry that was resent, and %d were cut short", seeds, resent, cutShort)
+			if resent < seeds/50 || cutShort < seeds/10 || early < seeds/20 {
+				t.Errorf("of %d schedules, %d gave a receipt for an entry that was resent, %d were cut short, and %d wrote to a ledger before it was in the chain",
+					seeds, resent, cutShort, early)
 			}
 		})
 	}
@@ -274,6 +331,7 @@ func TestRolloverSimulationNoticesAMissingRule(t *testing.T) {
 		rolloverFlaw
 	}{
 		{"entries are resent only once the old ledger's end is on record", "order", rolloverFlaw{resendsAtOnce: true}},
+		{"a receipt waits until a ledger made ahead is in the chain", "lost", rolloverFlaw{switchesAtOnce: true}},
 		{"a receipt waits for the ack quorum", "lost", rolloverFlaw{confirmsWhenSent: true}},
 		{"what a broken ledger did not confirm is resent", "order", rolloverFlaw{skipsResend: true}},
 		{"a deposed owner makes no ledger", "changed", rolloverFlaw{ignoresOwner: true}},

@@ -278,6 +278,12 @@ func (w *world) commit(change cluster.Change) (int64, error) {
 			w.ledgers[l.ID] = l
 		}
 	}
+	for _, key := range change.Deletes {
+		delete(w.records, key)
+		if l, err := parse(cluster.Record{Key: key}); err == nil {
+			delete(w.ledgers, l.ID)
+		}
+	}
 	return w.revision, nil
 }
 

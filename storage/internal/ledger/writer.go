@@ -60,6 +60,14 @@ func NewWriter(bookies Bookies, l Ledger, urgent bool, progress func()) *Writer 
 	return w
 }
 
+// Announce sends each member a batch with no entries. A bookie reads a ledger's record and syncs its id before it
+// takes the first batch, and so no entry has to wait for that.
+func (w *Writer) Announce() {
+	for _, member := range w.ledger.Members {
+		w.bookies.Add(member, volume.Batch{Ledger: w.ledger.ID, Urgent: w.urgent}, func(error) {}) // the first entry tries again
+	}
+}
+
 // Add queues an entry, which must never change afterwards. It calls nothing, so
 // the caller may hold a lock of its own to keep entries in order.
 func (w *Writer) Add(entry []byte) {
