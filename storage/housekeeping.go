@@ -48,7 +48,7 @@ func (l *Log) checkHousekeeping(now time.Time) {
 		}
 		l.Duplicates.index.forgetIfIdle(now)
 		l.Producers.checkNames(now)
-		l.writer.shrink()
+		l.writer.shrink(now)
 		if l.writer.open != nil && l.shouldRollOver(now, len(expired)) {
 			l.writer.queue.RollOver()
 		}

@@ -3,6 +3,7 @@ package storage
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -87,7 +88,7 @@ func (a *Appender) Uncork() {
 func (a *Appender) AppendAll(entries []Entry, done func(stored MessageCount, err error)) {
 	var stored MessageCount
 	var failure error
-	left := make([]MessageCount, len(entries)+1) // the last stands for an append that only waits its turn
+	left := make([]MessageCount, max(len(entries), 1))
 	each := func(_ Position, err error) {
 		if err == nil {
 			stored = stored.plus(left[0])
@@ -105,8 +106,10 @@ func (a *Appender) AppendAll(entries []Entry, done func(stored MessageCount, err
 			e.setTime()
 			a.writer.push(a, &e, each)
 		}
-		last := Duplicate()
-		a.writer.push(a, &last, each)
+		if len(entries) == 0 {
+			turn := Duplicate() // which only waits for those before it
+			a.writer.push(a, &turn, each)
+		}
 	})
 }
 
@@ -347,6 +350,7 @@ func (w *logWriter) readProgress() {
 	if w.open != nil {
 		confirmed, broken := w.open.writer.Confirmed()
 		w.queue.Progress(confirmed.Entries, broken)
+		w.due.outcomes = slices.Grow(w.due.outcomes, int(confirmed.Entries-w.open.segment.Entries))
 	}
 }
 
@@ -549,8 +553,11 @@ func (w *logWriter) abandon(err error) {
 	w.queue.Abandon(err)
 }
 
-// shrink frees the memory of an idle log. mu is held.
-func (w *logWriter) shrink() {
+// shrink frees the memory of an idle log. One that has been written since the last tick would only need it again. mu is held.
+func (w *logWriter) shrink(now time.Time) {
+	if w.open != nil && w.open.segment.idleFor(now) < w.service.timing.tick {
+		return
+	}
 	w.queue.Shrink()
 	if len(w.queue.Pending()) == 0 {
 		w.sequences.forgetPending()

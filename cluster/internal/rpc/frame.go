@@ -35,7 +35,9 @@ const (
 	readBufferSize = 64 << 10
 	tlsRecordSize  = 16 << 10
 	// Parts smaller than this are cheaper to copy than to pass to writev.
-	copyBelow    = 2 << 10
+	copyBelow = 2 << 10
+	// maxSpare bounds a buffer of such parts that is kept for the next write.
+	maxSpare     = 256 << 10
 	writeTimeout = 10 * time.Second
 )
 
@@ -75,7 +77,8 @@ func totalSize(parts [][]byte) (size int) {
 type outbox struct {
 	mu      sync.Mutex
 	buffers net.Buffers
-	small   []byte // copied parts that follow the buffers
+	small   []byte // the parts that are copied
+	placed  int    // so much of small is among the buffers, and the rest follows them
 	filled  chan struct{}
 }
 
@@ -92,8 +95,7 @@ func (o *outbox) put(id uint64, label string, parts [][]byte) {
 			o.small = append(o.small, part...)
 			continue
 		}
-		o.buffers = append(o.buffers, o.small, part)
-		o.small = o.small[len(o.small):]
+		o.buffers, o.placed = append(o.buffers, o.small[o.placed:], part), len(o.small)
 	}
 	o.mu.Unlock()
 	tasks.Signal(o.filled)
@@ -108,11 +110,15 @@ func (o *outbox) drain(ctx context.Context, conn net.Conn) error {
 		records := bufio.NewWriterSize(conn, tlsRecordSize)
 		to, flush = records, records.Flush
 	}
+	var small []byte // takes turns with the outbox's
 	for tasks.Await(ctx, o.filled) {
+		if cap(small) > maxSpare {
+			small = nil
+		}
 		o.mu.Lock()
-		o.buffers = append(o.buffers, o.small)
-		buffers := o.buffers
-		o.buffers, o.small = nil, o.small[len(o.small):]
+		buffers := append(o.buffers, o.small[o.placed:])
+		small, o.small = o.small, small[:0]
+		o.buffers, o.placed = nil, 0
 		o.mu.Unlock()
 
 		_ = conn.SetWriteDeadline(time.Now().Add(writeTimeout))

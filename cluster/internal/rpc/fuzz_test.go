@@ -22,7 +22,7 @@ func FuzzHeader(f *testing.F) {
 		if start := headerSize + len(h.label); h.size <= len(data)-start {
 			out := newOutbox()
 			out.put(h.id, h.label, [][]byte{data[start : start+h.size]})
-			if sent := bytes.Join(append(out.buffers, out.small), nil); !bytes.HasPrefix(data, sent) {
+			if sent := bytes.Join(append(out.buffers, out.small[out.placed:]), nil); !bytes.HasPrefix(data, sent) {
 				t.Fatalf("%+v is sent as %q", h, sent)
 			}
 		}
