@@ -24,6 +24,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/directory"
 	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/failover"
+	"github.com/geminga-mq/geminga/broker/internal/groups"
 	"github.com/geminga-mq/geminga/broker/internal/home"
 	"github.com/geminga-mq/geminga/broker/internal/lookup"
 	"github.com/geminga-mq/geminga/broker/internal/losses"
@@ -138,7 +139,13 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 		return nil, fmt.Errorf("registering the topics' metrics: %w", err)
 	}
 	s.above.add(func() { o.Metrics.Unregister(topicMetrics) })
-	s.startFrontends(o, parts, topicMetrics)
+	consumerGroups, err := groups.Start(ctx, o.Node, groups.Grace, o.Logger)
+	if err != nil {
+		s.closeTopics(ctx)
+		return nil, err
+	}
+	s.above.add(consumerGroups.Close)
+	s.startFrontends(o, parts, topicMetrics, consumerGroups)
 	return s, nil
 }
 
@@ -208,7 +215,7 @@ func (s *Server) startServices(ctx context.Context, o Options) (p registry.Optio
 }
 
 // startFrontends starts what is built on the registry, and opens the ports.
-func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *stats.Collector) {
+func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *stats.Collector, consumerGroups *groups.Coordinator) {
 	logger, budget := o.Logger, memory.Budget(o.MemoryBudget)
 	resolver, stopResolver := lookup.Start(s.topics, o.SingleAddress)
 	s.below.add(stopResolver)
@@ -226,7 +233,7 @@ func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *sta
 	relay := binary.RelayListener{Listener: o.Node.Listen(binary.RelayService)}
 	s.pulsar = binary.Serve(nonNilListeners(o.Pulsar, o.PulsarTLS, o.SharedPulsar, relay), binary.Options{
 		ConnLimiter: o.Limits.connLimiter("Pulsar", pulsarFileShare, logger), MaxAttached: o.Limits.ProducersAndConsumers,
-		Node: o.Node, Topics: s.topics, Lookup: resolver, Directory: p.Directory, Catalog: o.Catalog,
+		Node: o.Node, Topics: s.topics, Lookup: resolver, Directory: p.Directory, Catalog: o.Catalog, Groups: consumerGroups,
 		Auth: o.Auth, Logger: logger, Outdated: moves.ConnectionIsStale, MaxMessageSize: maxMessageSize, KeepAlive: keepAlive,
 		PublishBuffer: cmp.Or(o.PublishBuffer, budget.Publishing()), Memory: budget, Relays: len(o.SingleAddress) > 0,
 	})

@@ -45,6 +45,7 @@ type client struct {
 	producers *producerTable
 	consumers *consumerTable
 	listings  *topicLister
+	scalable  *scalableTopics
 	relay     *relay
 }
 
@@ -59,6 +60,7 @@ func newClient(s *Server, socket net.Conn) *client {
 		producers:     producers,
 		relay:         &relay{clientContext: c, producers: producers},
 		consumers:     &consumerTable{clientContext: c, idTable: newIDTable[consumer](s.slots, maxAttached, errTooMany), closingCount: map[uint64]int{}},
+		scalable:      newScalableTopics(c),
 		listings:      &topicLister{clientContext: c, idTable: newIDTable[topicListWatcher](s.slots, maxWatchers, errTooManyWatchers)},
 	}
 }
@@ -73,6 +75,7 @@ func (c *client) serve() {
 	c.session.stop()
 	c.relay.stop()
 	c.listings.freeAll() // the watchers end with the connection's context
+	c.scalable.disconnect()
 	c.producers.detachAll()
 	c.consumers.detachAll()
 	close(c.conn.detached)
@@ -144,6 +147,7 @@ func (c *client) admitLargeFrame(head wire.Frame, size int) error {
 func (c *client) recheckPermissions() {
 	c.producers.recheckPermissions()
 	c.consumers.recheckPermissions()
+	c.scalable.refresh()
 }
 
 func (c *client) handshake(frames *wire.Reader) error {
@@ -187,7 +191,7 @@ func (c *client) handshake(frames *wire.Reader) error {
 	c.conn.out.send(pb.Kind_CONNECTED, &pb.Connected{
 		ServerVersion: new("Geminga-" + version.String()), Protocol: new(c.conn.protocol),
 		MaxMessageSize: new(int32(c.server.options.MaxMessageSize)),
-		Features:       &pb.Connected_Features{PartitionsWithoutCreation: new(true), TopicWatchers: new(true)},
+		Features:       &pb.Connected_Features{PartitionsWithoutCreation: new(true), TopicWatchers: new(true), ScalableTopics: new(true)},
 	})
 	c.session.start(signedIn)
 	return nil
@@ -237,6 +241,18 @@ func (c *client) handle(frame wire.Frame) error {
 		return decodeAndHandle(frame, c.listings.watchTopics)
 	case pb.Kind_WATCH_TOPIC_LIST_CLOSE:
 		return decodeAndHandle(frame, c.listings.unwatchTopics)
+	case pb.Kind_SCALABLE_TOPIC_LOOKUP:
+		return decodeAndHandle(frame, c.scalable.openLayout)
+	case pb.Kind_SCALABLE_TOPIC_CLOSE:
+		return decodeAndHandle(frame, c.scalable.closeLayout)
+	case pb.Kind_SCALABLE_TOPIC_SUBSCRIBE:
+		return decodeAndHandle(frame, c.scalable.joinGroup)
+	case pb.Kind_SCALABLE_TOPIC_UNSUBSCRIBE:
+		return decodeAndHandle(frame, c.scalable.leaveGroup)
+	case pb.Kind_WATCH_SCALABLE_TOPICS, pb.Kind_WATCH_TC_ASSIGNMENTS:
+		return c.conn.refuseWatch(frame)
+	case pb.Kind_WATCH_SCALABLE_TOPICS_CLOSE, pb.Kind_WATCH_TC_ASSIGNMENTS_CLOSE:
+		return nil // of a watch that was refused
 	case pb.Kind_PRODUCER:
 		return decodeAndHandle(frame, c.producers.openProducer)
 	case pb.Kind_CLOSE_PRODUCER:

@@ -9,6 +9,7 @@
 //   - requestRunner gives a command that may wait for I/O a goroutine of its own.
 //   - producerTable and consumerTable hold the connection's ends of each topic.Producer and topic.Consumer.
 //   - topicLister lists and watches the topics of namespaces.
+//   - scalableTopics gives the v5 client API its layouts, and its consumers their shares of a group.
 //   - relay carries the producers and consumers of other brokers' topics, with an upstream to each of those brokers.
 //
 // There is a file for each family of commands, which also says how the stock clients differ.

@@ -92,6 +92,19 @@ func (t *idTable[T]) put(id uint64, entry *T) error {
 	return nil
 }
 
+// add is put for a caller that does not hold t.mu, and remove is free.
+func (t *idTable[T]) add(id uint64, entry *T) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.put(id, entry)
+}
+
+func (t *idTable[T]) remove(id uint64, entry *T) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.free(id, entry)
+}
+
 // free reports false if the id no longer belongs to that entry. t.mu is held.
 func (t *idTable[T]) free(id uint64, entry *T) bool {
 	if t.entries[id] != entry {

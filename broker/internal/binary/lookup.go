@@ -9,6 +9,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/lookup"
 	"github.com/geminga-mq/geminga/internal/clientport"
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
@@ -41,7 +42,7 @@ func (c *client) lookupErrorReplier(request uint64, reply func(code *pb.Code, re
 
 func (c *client) lookup(command *pb.Lookup) {
 	request := new(command.GetRequest())
-	permission := mayLookUp(command.GetTopic())
+	permission := mayLookUp(ordinaryName(command.GetTopic()))
 	c.requests.run(permission, c.lookupErrorReplier(*request, func(code *pb.Code, reason *string) {
 		c.conn.out.send(pb.Kind_LOOKUP_RESPONSE, &pb.LookupReply{
 			Request: request, Outcome: pb.LookupReply_FAILED.Enum(), Code: code, Reason: reason,
@@ -93,28 +94,34 @@ func (c *client) onlyLooksUp() bool {
 }
 
 func (c *client) partitions(command *pb.Partitions) {
-	request, topics := new(command.GetRequest()), c.server.options.Lookup
+	request := new(command.GetRequest())
 	permission := mayLookUp(command.GetTopic())
 	c.requests.run(permission, c.lookupErrorReplier(*request, func(code *pb.Code, reason *string) {
 		c.conn.out.send(pb.Kind_PARTITIONED_METADATA_RESPONSE, &pb.PartitionsReply{
 			Request: request, Failed: new(true), Code: code, Reason: reason,
 		})
 	}), func(ctx context.Context) error {
-		name := permission.topic
-		count, err := topics.Partitions(ctx, name, command.GetMayCreate())
+		count, err := c.partitionsOf(ctx, permission.topic, command.GetMayCreate())
 		if err != nil {
 			return err
-		}
-		if count == 0 && !command.GetMayCreate() {
-			if exists, err := topics.Exists(ctx, name); err != nil {
-				return err
-			} else if !exists {
-				return errcode.NotFound.Errorf("topic %s does not exist", name)
-			}
 		}
 		c.conn.out.send(pb.Kind_PARTITIONED_METADATA_RESPONSE, &pb.PartitionsReply{
 			Request: request, Failed: new(false), Count: new(uint32(count)),
 		})
 		return nil
 	})
+}
+
+// partitionsOf refuses a topic that does not exist, unless the client may create it.
+func (c *clientContext) partitionsOf(ctx context.Context, name names.Topic, mayCreate bool) (int, error) {
+	topics := c.server.options.Lookup
+	count, err := topics.Partitions(ctx, name, mayCreate)
+	if err != nil || count > 0 || mayCreate {
+		return count, err
+	}
+	exists, err := topics.Exists(ctx, name)
+	if err == nil && !exists {
+		err = errcode.NotFound.Errorf("topic %s does not exist", name)
+	}
+	return 0, err
 }

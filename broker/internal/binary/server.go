@@ -17,6 +17,7 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/admission"
 	"github.com/geminga-mq/geminga/broker/internal/directory"
+	"github.com/geminga-mq/geminga/broker/internal/groups"
 	"github.com/geminga-mq/geminga/broker/internal/lookup"
 	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/cluster"
@@ -45,6 +46,7 @@ type Options struct {
 	Lookup         *lookup.Resolver
 	Directory      *directory.Directory
 	Catalog        *policy.Catalog
+	Groups         *groups.Coordinator
 	Auth           *auth.Authenticator // if nil, every client is a superuser
 	ConnLimiter    *admission.ConnLimiter
 	MaxAttached    int // producers, consumers and topic watchers together
@@ -72,6 +74,8 @@ type Server struct {
 	requests  *semaphore.Weighted
 	slots     *clientSlots
 
+	catalogChanged tasks.Broadcast
+
 	frameBudget, publishBudget *fairBudget
 	commandUsage               tenantUsage // in frameBudget, for large frames other than SEND
 	ackUsage                   tenantUsage // in publishBudget, for acks that await a receipt
@@ -96,6 +100,7 @@ func Serve(listeners []net.Listener, o Options) *Server {
 	if o.Auth != nil {
 		s.watchPermissions()
 	}
+	s.tasks.OnStop(o.Catalog.Watch(func(policy.Change) { s.catalogChanged.Notify() }))
 	s.tasks.Every(pressureCheckInterval, s.shedSlowClients)
 	for _, listener := range listeners {
 		s.tasks.Go(func(ctx context.Context) { s.accept(ctx, listener) })

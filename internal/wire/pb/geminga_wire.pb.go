@@ -98,6 +98,20 @@ const (
 	Kind_END_TXN_ON_SUBSCRIPTION_RESPONSE Kind = 61
 	Kind_TC_CLIENT_CONNECT_REQUEST        Kind = 62
 	Kind_TC_CLIENT_CONNECT_RESPONSE       Kind = 63
+	Kind_WATCH_TC_ASSIGNMENTS             Kind = 79
+	Kind_WATCH_TC_ASSIGNMENTS_UPDATE      Kind = 80
+	Kind_WATCH_TC_ASSIGNMENTS_CLOSE       Kind = 81
+	// The v5 client API.
+	Kind_SCALABLE_TOPIC_LOOKUP             Kind = 70
+	Kind_SCALABLE_TOPIC_UPDATE             Kind = 71
+	Kind_SCALABLE_TOPIC_CLOSE              Kind = 72
+	Kind_SCALABLE_TOPIC_SUBSCRIBE          Kind = 73
+	Kind_SCALABLE_TOPIC_SUBSCRIBE_RESPONSE Kind = 74
+	Kind_SCALABLE_TOPIC_ASSIGNMENT_UPDATE  Kind = 75
+	Kind_WATCH_SCALABLE_TOPICS             Kind = 76
+	Kind_WATCH_SCALABLE_TOPICS_UPDATE      Kind = 77
+	Kind_WATCH_SCALABLE_TOPICS_CLOSE       Kind = 78
+	Kind_SCALABLE_TOPIC_UNSUBSCRIBE        Kind = 82
 )
 
 // Enum value maps for Kind.
@@ -161,6 +175,19 @@ var (
 		61: "END_TXN_ON_SUBSCRIPTION_RESPONSE",
 		62: "TC_CLIENT_CONNECT_REQUEST",
 		63: "TC_CLIENT_CONNECT_RESPONSE",
+		79: "WATCH_TC_ASSIGNMENTS",
+		80: "WATCH_TC_ASSIGNMENTS_UPDATE",
+		81: "WATCH_TC_ASSIGNMENTS_CLOSE",
+		70: "SCALABLE_TOPIC_LOOKUP",
+		71: "SCALABLE_TOPIC_UPDATE",
+		72: "SCALABLE_TOPIC_CLOSE",
+		73: "SCALABLE_TOPIC_SUBSCRIBE",
+		74: "SCALABLE_TOPIC_SUBSCRIBE_RESPONSE",
+		75: "SCALABLE_TOPIC_ASSIGNMENT_UPDATE",
+		76: "WATCH_SCALABLE_TOPICS",
+		77: "WATCH_SCALABLE_TOPICS_UPDATE",
+		78: "WATCH_SCALABLE_TOPICS_CLOSE",
+		82: "SCALABLE_TOPIC_UNSUBSCRIBE",
 	}
 	Kind_value = map[string]int32{
 		"CONNECT":                           2,
@@ -221,6 +248,19 @@ var (
 		"END_TXN_ON_SUBSCRIPTION_RESPONSE":  61,
 		"TC_CLIENT_CONNECT_REQUEST":         62,
 		"TC_CLIENT_CONNECT_RESPONSE":        63,
+		"WATCH_TC_ASSIGNMENTS":              79,
+		"WATCH_TC_ASSIGNMENTS_UPDATE":       80,
+		"WATCH_TC_ASSIGNMENTS_CLOSE":        81,
+		"SCALABLE_TOPIC_LOOKUP":             70,
+		"SCALABLE_TOPIC_UPDATE":             71,
+		"SCALABLE_TOPIC_CLOSE":              72,
+		"SCALABLE_TOPIC_SUBSCRIBE":          73,
+		"SCALABLE_TOPIC_SUBSCRIBE_RESPONSE": 74,
+		"SCALABLE_TOPIC_ASSIGNMENT_UPDATE":  75,
+		"WATCH_SCALABLE_TOPICS":             76,
+		"WATCH_SCALABLE_TOPICS_UPDATE":      77,
+		"WATCH_SCALABLE_TOPICS_CLOSE":       78,
+		"SCALABLE_TOPIC_UNSUBSCRIBE":        82,
 	}
 )
 
@@ -3762,6 +3802,629 @@ func (x *LastIDReply) GetAckedThrough() *ID {
 	return nil
 }
 
+// LayoutLookup is SCALABLE_TOPIC_LOOKUP, and SCALABLE_TOPIC_CLOSE.
+type LayoutLookup struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Session       *uint64                `protobuf:"varint,1,opt,name=session" json:"session,omitempty"`
+	Topic         *string                `protobuf:"bytes,2,opt,name=topic" json:"topic,omitempty"`
+	MayCreate     *bool                  `protobuf:"varint,3,opt,name=may_create,json=mayCreate,def=1" json:"may_create,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+// Default values for LayoutLookup fields.
+const (
+	Default_LayoutLookup_MayCreate = bool(true)
+)
+
+func (x *LayoutLookup) Reset() {
+	*x = LayoutLookup{}
+	mi := &file_geminga_wire_proto_msgTypes[42]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LayoutLookup) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LayoutLookup) ProtoMessage() {}
+
+func (x *LayoutLookup) ProtoReflect() protoreflect.Message {
+	mi := &file_geminga_wire_proto_msgTypes[42]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LayoutLookup.ProtoReflect.Descriptor instead.
+func (*LayoutLookup) Descriptor() ([]byte, []int) {
+	return file_geminga_wire_proto_rawDescGZIP(), []int{42}
+}
+
+func (x *LayoutLookup) GetSession() uint64 {
+	if x != nil && x.Session != nil {
+		return *x.Session
+	}
+	return 0
+}
+
+func (x *LayoutLookup) GetTopic() string {
+	if x != nil && x.Topic != nil {
+		return *x.Topic
+	}
+	return ""
+}
+
+func (x *LayoutLookup) GetMayCreate() bool {
+	if x != nil && x.MayCreate != nil {
+		return *x.MayCreate
+	}
+	return Default_LayoutLookup_MayCreate
+}
+
+type LayoutUpdate struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Session       *uint64                `protobuf:"varint,1,opt,name=session" json:"session,omitempty"`
+	Layout        *Layout                `protobuf:"bytes,2,opt,name=layout" json:"layout,omitempty"`
+	Code          *Code                  `protobuf:"varint,3,opt,name=code,enum=geminga.wire.Code" json:"code,omitempty"`
+	Reason        *string                `protobuf:"bytes,4,opt,name=reason" json:"reason,omitempty"`
+	Topic         *string                `protobuf:"bytes,5,opt,name=topic" json:"topic,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LayoutUpdate) Reset() {
+	*x = LayoutUpdate{}
+	mi := &file_geminga_wire_proto_msgTypes[43]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LayoutUpdate) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LayoutUpdate) ProtoMessage() {}
+
+func (x *LayoutUpdate) ProtoReflect() protoreflect.Message {
+	mi := &file_geminga_wire_proto_msgTypes[43]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LayoutUpdate.ProtoReflect.Descriptor instead.
+func (*LayoutUpdate) Descriptor() ([]byte, []int) {
+	return file_geminga_wire_proto_rawDescGZIP(), []int{43}
+}
+
+func (x *LayoutUpdate) GetSession() uint64 {
+	if x != nil && x.Session != nil {
+		return *x.Session
+	}
+	return 0
+}
+
+func (x *LayoutUpdate) GetLayout() *Layout {
+	if x != nil {
+		return x.Layout
+	}
+	return nil
+}
+
+func (x *LayoutUpdate) GetCode() Code {
+	if x != nil && x.Code != nil {
+		return *x.Code
+	}
+	return Code_METADATA_ERROR
+}
+
+func (x *LayoutUpdate) GetReason() string {
+	if x != nil && x.Reason != nil {
+		return *x.Reason
+	}
+	return ""
+}
+
+func (x *LayoutUpdate) GetTopic() string {
+	if x != nil && x.Topic != nil {
+		return *x.Topic
+	}
+	return ""
+}
+
+type Layout struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Epoch         *uint64                `protobuf:"varint,1,opt,name=epoch" json:"epoch,omitempty"`
+	Segments      []*Layout_Segment      `protobuf:"bytes,2,rep,name=segments" json:"segments,omitempty"`
+	Url           *string                `protobuf:"bytes,4,opt,name=url" json:"url,omitempty"`
+	TlsUrl        *string                `protobuf:"bytes,5,opt,name=tls_url,json=tlsUrl" json:"tls_url,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Layout) Reset() {
+	*x = Layout{}
+	mi := &file_geminga_wire_proto_msgTypes[44]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Layout) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Layout) ProtoMessage() {}
+
+func (x *Layout) ProtoReflect() protoreflect.Message {
+	mi := &file_geminga_wire_proto_msgTypes[44]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Layout.ProtoReflect.Descriptor instead.
+func (*Layout) Descriptor() ([]byte, []int) {
+	return file_geminga_wire_proto_rawDescGZIP(), []int{44}
+}
+
+func (x *Layout) GetEpoch() uint64 {
+	if x != nil && x.Epoch != nil {
+		return *x.Epoch
+	}
+	return 0
+}
+
+func (x *Layout) GetSegments() []*Layout_Segment {
+	if x != nil {
+		return x.Segments
+	}
+	return nil
+}
+
+func (x *Layout) GetUrl() string {
+	if x != nil && x.Url != nil {
+		return *x.Url
+	}
+	return ""
+}
+
+func (x *Layout) GetTlsUrl() string {
+	if x != nil && x.TlsUrl != nil {
+		return *x.TlsUrl
+	}
+	return ""
+}
+
+type JoinGroup struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Request       *uint64                `protobuf:"varint,1,opt,name=request" json:"request,omitempty"`
+	Topic         *string                `protobuf:"bytes,2,opt,name=topic" json:"topic,omitempty"`
+	Group         *string                `protobuf:"bytes,3,opt,name=group" json:"group,omitempty"`
+	Name          *string                `protobuf:"bytes,4,opt,name=name" json:"name,omitempty"`
+	Consumer      *uint64                `protobuf:"varint,5,opt,name=consumer" json:"consumer,omitempty"`
+	Type          *int32                 `protobuf:"varint,6,opt,name=type" json:"type,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *JoinGroup) Reset() {
+	*x = JoinGroup{}
+	mi := &file_geminga_wire_proto_msgTypes[45]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *JoinGroup) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*JoinGroup) ProtoMessage() {}
+
+func (x *JoinGroup) ProtoReflect() protoreflect.Message {
+	mi := &file_geminga_wire_proto_msgTypes[45]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use JoinGroup.ProtoReflect.Descriptor instead.
+func (*JoinGroup) Descriptor() ([]byte, []int) {
+	return file_geminga_wire_proto_rawDescGZIP(), []int{45}
+}
+
+func (x *JoinGroup) GetRequest() uint64 {
+	if x != nil && x.Request != nil {
+		return *x.Request
+	}
+	return 0
+}
+
+func (x *JoinGroup) GetTopic() string {
+	if x != nil && x.Topic != nil {
+		return *x.Topic
+	}
+	return ""
+}
+
+func (x *JoinGroup) GetGroup() string {
+	if x != nil && x.Group != nil {
+		return *x.Group
+	}
+	return ""
+}
+
+func (x *JoinGroup) GetName() string {
+	if x != nil && x.Name != nil {
+		return *x.Name
+	}
+	return ""
+}
+
+func (x *JoinGroup) GetConsumer() uint64 {
+	if x != nil && x.Consumer != nil {
+		return *x.Consumer
+	}
+	return 0
+}
+
+func (x *JoinGroup) GetType() int32 {
+	if x != nil && x.Type != nil {
+		return *x.Type
+	}
+	return 0
+}
+
+// GroupJoined fails as Failure does.
+type GroupJoined struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Request       *uint64                `protobuf:"varint,1,opt,name=request" json:"request,omitempty"`
+	Assignment    *Assignment            `protobuf:"bytes,4,opt,name=assignment" json:"assignment,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GroupJoined) Reset() {
+	*x = GroupJoined{}
+	mi := &file_geminga_wire_proto_msgTypes[46]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GroupJoined) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GroupJoined) ProtoMessage() {}
+
+func (x *GroupJoined) ProtoReflect() protoreflect.Message {
+	mi := &file_geminga_wire_proto_msgTypes[46]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GroupJoined.ProtoReflect.Descriptor instead.
+func (*GroupJoined) Descriptor() ([]byte, []int) {
+	return file_geminga_wire_proto_rawDescGZIP(), []int{46}
+}
+
+func (x *GroupJoined) GetRequest() uint64 {
+	if x != nil && x.Request != nil {
+		return *x.Request
+	}
+	return 0
+}
+
+func (x *GroupJoined) GetAssignment() *Assignment {
+	if x != nil {
+		return x.Assignment
+	}
+	return nil
+}
+
+type Assignment struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Epoch         *uint64                `protobuf:"varint,1,opt,name=epoch" json:"epoch,omitempty"`
+	Segments      []*Assignment_Segment  `protobuf:"bytes,2,rep,name=segments" json:"segments,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Assignment) Reset() {
+	*x = Assignment{}
+	mi := &file_geminga_wire_proto_msgTypes[47]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Assignment) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Assignment) ProtoMessage() {}
+
+func (x *Assignment) ProtoReflect() protoreflect.Message {
+	mi := &file_geminga_wire_proto_msgTypes[47]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Assignment.ProtoReflect.Descriptor instead.
+func (*Assignment) Descriptor() ([]byte, []int) {
+	return file_geminga_wire_proto_rawDescGZIP(), []int{47}
+}
+
+func (x *Assignment) GetEpoch() uint64 {
+	if x != nil && x.Epoch != nil {
+		return *x.Epoch
+	}
+	return 0
+}
+
+func (x *Assignment) GetSegments() []*Assignment_Segment {
+	if x != nil {
+		return x.Segments
+	}
+	return nil
+}
+
+type AssignmentUpdate struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Consumer      *uint64                `protobuf:"varint,1,opt,name=consumer" json:"consumer,omitempty"`
+	Assignment    *Assignment            `protobuf:"bytes,2,opt,name=assignment" json:"assignment,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AssignmentUpdate) Reset() {
+	*x = AssignmentUpdate{}
+	mi := &file_geminga_wire_proto_msgTypes[48]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AssignmentUpdate) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AssignmentUpdate) ProtoMessage() {}
+
+func (x *AssignmentUpdate) ProtoReflect() protoreflect.Message {
+	mi := &file_geminga_wire_proto_msgTypes[48]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AssignmentUpdate.ProtoReflect.Descriptor instead.
+func (*AssignmentUpdate) Descriptor() ([]byte, []int) {
+	return file_geminga_wire_proto_rawDescGZIP(), []int{48}
+}
+
+func (x *AssignmentUpdate) GetConsumer() uint64 {
+	if x != nil && x.Consumer != nil {
+		return *x.Consumer
+	}
+	return 0
+}
+
+func (x *AssignmentUpdate) GetAssignment() *Assignment {
+	if x != nil {
+		return x.Assignment
+	}
+	return nil
+}
+
+type LeaveGroup struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Request       *uint64                `protobuf:"varint,1,opt,name=request" json:"request,omitempty"`
+	Consumer      *uint64                `protobuf:"varint,2,opt,name=consumer" json:"consumer,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LeaveGroup) Reset() {
+	*x = LeaveGroup{}
+	mi := &file_geminga_wire_proto_msgTypes[49]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LeaveGroup) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LeaveGroup) ProtoMessage() {}
+
+func (x *LeaveGroup) ProtoReflect() protoreflect.Message {
+	mi := &file_geminga_wire_proto_msgTypes[49]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LeaveGroup.ProtoReflect.Descriptor instead.
+func (*LeaveGroup) Descriptor() ([]byte, []int) {
+	return file_geminga_wire_proto_rawDescGZIP(), []int{49}
+}
+
+func (x *LeaveGroup) GetRequest() uint64 {
+	if x != nil && x.Request != nil {
+		return *x.Request
+	}
+	return 0
+}
+
+func (x *LeaveGroup) GetConsumer() uint64 {
+	if x != nil && x.Consumer != nil {
+		return *x.Consumer
+	}
+	return 0
+}
+
+type ScalableTopicsRefused struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Watch         *uint64                `protobuf:"varint,1,opt,name=watch" json:"watch,omitempty"`
+	Code          *Code                  `protobuf:"varint,4,opt,name=code,enum=geminga.wire.Code" json:"code,omitempty"`
+	Reason        *string                `protobuf:"bytes,5,opt,name=reason" json:"reason,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ScalableTopicsRefused) Reset() {
+	*x = ScalableTopicsRefused{}
+	mi := &file_geminga_wire_proto_msgTypes[50]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ScalableTopicsRefused) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ScalableTopicsRefused) ProtoMessage() {}
+
+func (x *ScalableTopicsRefused) ProtoReflect() protoreflect.Message {
+	mi := &file_geminga_wire_proto_msgTypes[50]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ScalableTopicsRefused.ProtoReflect.Descriptor instead.
+func (*ScalableTopicsRefused) Descriptor() ([]byte, []int) {
+	return file_geminga_wire_proto_rawDescGZIP(), []int{50}
+}
+
+func (x *ScalableTopicsRefused) GetWatch() uint64 {
+	if x != nil && x.Watch != nil {
+		return *x.Watch
+	}
+	return 0
+}
+
+func (x *ScalableTopicsRefused) GetCode() Code {
+	if x != nil && x.Code != nil {
+		return *x.Code
+	}
+	return Code_METADATA_ERROR
+}
+
+func (x *ScalableTopicsRefused) GetReason() string {
+	if x != nil && x.Reason != nil {
+		return *x.Reason
+	}
+	return ""
+}
+
+type CoordinatorsRefused struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Watch         *uint64                `protobuf:"varint,1,opt,name=watch" json:"watch,omitempty"`
+	Code          *Code                  `protobuf:"varint,3,opt,name=code,enum=geminga.wire.Code" json:"code,omitempty"`
+	Reason        *string                `protobuf:"bytes,4,opt,name=reason" json:"reason,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CoordinatorsRefused) Reset() {
+	*x = CoordinatorsRefused{}
+	mi := &file_geminga_wire_proto_msgTypes[51]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CoordinatorsRefused) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CoordinatorsRefused) ProtoMessage() {}
+
+func (x *CoordinatorsRefused) ProtoReflect() protoreflect.Message {
+	mi := &file_geminga_wire_proto_msgTypes[51]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CoordinatorsRefused.ProtoReflect.Descriptor instead.
+func (*CoordinatorsRefused) Descriptor() ([]byte, []int) {
+	return file_geminga_wire_proto_rawDescGZIP(), []int{51}
+}
+
+func (x *CoordinatorsRefused) GetWatch() uint64 {
+	if x != nil && x.Watch != nil {
+		return *x.Watch
+	}
+	return 0
+}
+
+func (x *CoordinatorsRefused) GetCode() Code {
+	if x != nil && x.Code != nil {
+		return *x.Code
+	}
+	return Code_METADATA_ERROR
+}
+
+func (x *CoordinatorsRefused) GetReason() string {
+	if x != nil && x.Reason != nil {
+		return *x.Reason
+	}
+	return ""
+}
+
 type Connect_Features struct {
 	state                protoimpl.MessageState `protogen:"open.v1"`
 	RefreshesCredentials *bool                  `protobuf:"varint,1,opt,name=refreshes_credentials,json=refreshesCredentials" json:"refreshes_credentials,omitempty"`
@@ -3771,7 +4434,7 @@ type Connect_Features struct {
 
 func (x *Connect_Features) Reset() {
 	*x = Connect_Features{}
-	mi := &file_geminga_wire_proto_msgTypes[42]
+	mi := &file_geminga_wire_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3783,7 +4446,7 @@ func (x *Connect_Features) String() string {
 func (*Connect_Features) ProtoMessage() {}
 
 func (x *Connect_Features) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[42]
+	mi := &file_geminga_wire_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3816,7 +4479,7 @@ type Challenge_Credentials struct {
 
 func (x *Challenge_Credentials) Reset() {
 	*x = Challenge_Credentials{}
-	mi := &file_geminga_wire_proto_msgTypes[43]
+	mi := &file_geminga_wire_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3828,7 +4491,7 @@ func (x *Challenge_Credentials) String() string {
 func (*Challenge_Credentials) ProtoMessage() {}
 
 func (x *Challenge_Credentials) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[43]
+	mi := &file_geminga_wire_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3862,13 +4525,14 @@ type Connected_Features struct {
 	state                     protoimpl.MessageState `protogen:"open.v1"`
 	TopicWatchers             *bool                  `protobuf:"varint,4,opt,name=topic_watchers,json=topicWatchers" json:"topic_watchers,omitempty"`
 	PartitionsWithoutCreation *bool                  `protobuf:"varint,5,opt,name=partitions_without_creation,json=partitionsWithoutCreation" json:"partitions_without_creation,omitempty"`
+	ScalableTopics            *bool                  `protobuf:"varint,8,opt,name=scalable_topics,json=scalableTopics" json:"scalable_topics,omitempty"`
 	unknownFields             protoimpl.UnknownFields
 	sizeCache                 protoimpl.SizeCache
 }
 
 func (x *Connected_Features) Reset() {
 	*x = Connected_Features{}
-	mi := &file_geminga_wire_proto_msgTypes[44]
+	mi := &file_geminga_wire_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3880,7 +4544,7 @@ func (x *Connected_Features) String() string {
 func (*Connected_Features) ProtoMessage() {}
 
 func (x *Connected_Features) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[44]
+	mi := &file_geminga_wire_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3910,6 +4574,13 @@ func (x *Connected_Features) GetPartitionsWithoutCreation() bool {
 	return false
 }
 
+func (x *Connected_Features) GetScalableTopics() bool {
+	if x != nil && x.ScalableTopics != nil {
+		return *x.ScalableTopics
+	}
+	return false
+}
+
 // A run of hash slots, with both ends included.
 type Subscribe_Range struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -3921,7 +4592,7 @@ type Subscribe_Range struct {
 
 func (x *Subscribe_Range) Reset() {
 	*x = Subscribe_Range{}
-	mi := &file_geminga_wire_proto_msgTypes[45]
+	mi := &file_geminga_wire_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3933,7 +4604,7 @@ func (x *Subscribe_Range) String() string {
 func (*Subscribe_Range) ProtoMessage() {}
 
 func (x *Subscribe_Range) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[45]
+	mi := &file_geminga_wire_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3974,7 +4645,7 @@ type Subscribe_Keys struct {
 
 func (x *Subscribe_Keys) Reset() {
 	*x = Subscribe_Keys{}
-	mi := &file_geminga_wire_proto_msgTypes[46]
+	mi := &file_geminga_wire_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3986,7 +4657,7 @@ func (x *Subscribe_Keys) String() string {
 func (*Subscribe_Keys) ProtoMessage() {}
 
 func (x *Subscribe_Keys) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[46]
+	mi := &file_geminga_wire_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4021,6 +4692,167 @@ func (x *Subscribe_Keys) GetOutOfOrder() bool {
 		return *x.OutOfOrder
 	}
 	return false
+}
+
+type Layout_Segment struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    *uint64                `protobuf:"varint,1,opt,name=id" json:"id,omitempty"`
+	Start *uint32                `protobuf:"varint,2,opt,name=start" json:"start,omitempty"`
+	End   *uint32                `protobuf:"varint,3,opt,name=end" json:"end,omitempty"`
+	// Zero is active.
+	State         *int32  `protobuf:"varint,4,opt,name=state" json:"state,omitempty"`
+	CreatedEpoch  *uint64 `protobuf:"varint,7,opt,name=created_epoch,json=createdEpoch" json:"created_epoch,omitempty"`
+	CreatedTime   *uint64 `protobuf:"varint,9,opt,name=created_time,json=createdTime" json:"created_time,omitempty"`
+	Topic         *string `protobuf:"bytes,11,opt,name=topic" json:"topic,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Layout_Segment) Reset() {
+	*x = Layout_Segment{}
+	mi := &file_geminga_wire_proto_msgTypes[57]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Layout_Segment) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Layout_Segment) ProtoMessage() {}
+
+func (x *Layout_Segment) ProtoReflect() protoreflect.Message {
+	mi := &file_geminga_wire_proto_msgTypes[57]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Layout_Segment.ProtoReflect.Descriptor instead.
+func (*Layout_Segment) Descriptor() ([]byte, []int) {
+	return file_geminga_wire_proto_rawDescGZIP(), []int{44, 0}
+}
+
+func (x *Layout_Segment) GetId() uint64 {
+	if x != nil && x.Id != nil {
+		return *x.Id
+	}
+	return 0
+}
+
+func (x *Layout_Segment) GetStart() uint32 {
+	if x != nil && x.Start != nil {
+		return *x.Start
+	}
+	return 0
+}
+
+func (x *Layout_Segment) GetEnd() uint32 {
+	if x != nil && x.End != nil {
+		return *x.End
+	}
+	return 0
+}
+
+func (x *Layout_Segment) GetState() int32 {
+	if x != nil && x.State != nil {
+		return *x.State
+	}
+	return 0
+}
+
+func (x *Layout_Segment) GetCreatedEpoch() uint64 {
+	if x != nil && x.CreatedEpoch != nil {
+		return *x.CreatedEpoch
+	}
+	return 0
+}
+
+func (x *Layout_Segment) GetCreatedTime() uint64 {
+	if x != nil && x.CreatedTime != nil {
+		return *x.CreatedTime
+	}
+	return 0
+}
+
+func (x *Layout_Segment) GetTopic() string {
+	if x != nil && x.Topic != nil {
+		return *x.Topic
+	}
+	return ""
+}
+
+type Assignment_Segment struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            *uint64                `protobuf:"varint,1,opt,name=id" json:"id,omitempty"`
+	Start         *uint32                `protobuf:"varint,2,opt,name=start" json:"start,omitempty"`
+	End           *uint32                `protobuf:"varint,3,opt,name=end" json:"end,omitempty"`
+	Topic         *string                `protobuf:"bytes,4,opt,name=topic" json:"topic,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Assignment_Segment) Reset() {
+	*x = Assignment_Segment{}
+	mi := &file_geminga_wire_proto_msgTypes[58]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Assignment_Segment) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Assignment_Segment) ProtoMessage() {}
+
+func (x *Assignment_Segment) ProtoReflect() protoreflect.Message {
+	mi := &file_geminga_wire_proto_msgTypes[58]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Assignment_Segment.ProtoReflect.Descriptor instead.
+func (*Assignment_Segment) Descriptor() ([]byte, []int) {
+	return file_geminga_wire_proto_rawDescGZIP(), []int{47, 0}
+}
+
+func (x *Assignment_Segment) GetId() uint64 {
+	if x != nil && x.Id != nil {
+		return *x.Id
+	}
+	return 0
+}
+
+func (x *Assignment_Segment) GetStart() uint32 {
+	if x != nil && x.Start != nil {
+		return *x.Start
+	}
+	return 0
+}
+
+func (x *Assignment_Segment) GetEnd() uint32 {
+	if x != nil && x.End != nil {
+		return *x.End
+	}
+	return 0
+}
+
+func (x *Assignment_Segment) GetTopic() string {
+	if x != nil && x.Topic != nil {
+		return *x.Topic
+	}
+	return ""
 }
 
 var File_geminga_wire_proto protoreflect.FileDescriptor
@@ -4106,15 +4938,16 @@ const file_geminga_wire_proto_rawDesc = "" +
 	"\bprotocol\x18\x03 \x01(\x05R\bprotocol\x1a=\n" +
 	"\vCredentials\x12\x16\n" +
 	"\x06method\x18\x01 \x01(\tR\x06method\x12\x16\n" +
-	"\x06secret\x18\x02 \x01(\fR\x06secret\"\xa9\x02\n" +
+	"\x06secret\x18\x02 \x01(\fR\x06secret\"\xd3\x02\n" +
 	"\tConnected\x12%\n" +
 	"\x0eserver_version\x18\x01 \x01(\tR\rserverVersion\x12\x1a\n" +
 	"\bprotocol\x18\x02 \x01(\x05R\bprotocol\x12(\n" +
 	"\x10max_message_size\x18\x03 \x01(\x05R\x0emaxMessageSize\x12<\n" +
-	"\bfeatures\x18\x04 \x01(\v2 .geminga.wire.Connected.FeaturesR\bfeatures\x1aq\n" +
+	"\bfeatures\x18\x04 \x01(\v2 .geminga.wire.Connected.FeaturesR\bfeatures\x1a\x9a\x01\n" +
 	"\bFeatures\x12%\n" +
 	"\x0etopic_watchers\x18\x04 \x01(\bR\rtopicWatchers\x12>\n" +
-	"\x1bpartitions_without_creation\x18\x05 \x01(\bR\x19partitionsWithoutCreation\"t\n" +
+	"\x1bpartitions_without_creation\x18\x05 \x01(\bR\x19partitionsWithoutCreation\x12'\n" +
+	"\x0fscalable_topics\x18\b \x01(\bR\x0escalableTopics\"t\n" +
 	"\x06Lookup\x12\x14\n" +
 	"\x05topic\x18\x01 \x01(\tR\x05topic\x12\x18\n" +
 	"\arequest\x18\x02 \x01(\x04R\arequest\x12\x1e\n" +
@@ -4336,8 +5169,69 @@ const file_geminga_wire_proto_rawDesc = "" +
 	"\vLastIDReply\x12$\n" +
 	"\x04last\x18\x01 \x01(\v2\x10.geminga.wire.IDR\x04last\x12\x18\n" +
 	"\arequest\x18\x02 \x01(\x04R\arequest\x125\n" +
-	"\racked_through\x18\x03 \x01(\v2\x10.geminga.wire.IDR\fackedThrough*\x9a\n" +
+	"\racked_through\x18\x03 \x01(\v2\x10.geminga.wire.IDR\fackedThrough\"c\n" +
+	"\fLayoutLookup\x12\x18\n" +
+	"\asession\x18\x01 \x01(\x04R\asession\x12\x14\n" +
+	"\x05topic\x18\x02 \x01(\tR\x05topic\x12#\n" +
 	"\n" +
+	"may_create\x18\x03 \x01(\b:\x04trueR\tmayCreate\"\xac\x01\n" +
+	"\fLayoutUpdate\x12\x18\n" +
+	"\asession\x18\x01 \x01(\x04R\asession\x12,\n" +
+	"\x06layout\x18\x02 \x01(\v2\x14.geminga.wire.LayoutR\x06layout\x12&\n" +
+	"\x04code\x18\x03 \x01(\x0e2\x12.geminga.wire.CodeR\x04code\x12\x16\n" +
+	"\x06reason\x18\x04 \x01(\tR\x06reason\x12\x14\n" +
+	"\x05topic\x18\x05 \x01(\tR\x05topic\"\xbb\x02\n" +
+	"\x06Layout\x12\x14\n" +
+	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x128\n" +
+	"\bsegments\x18\x02 \x03(\v2\x1c.geminga.wire.Layout.SegmentR\bsegments\x12\x10\n" +
+	"\x03url\x18\x04 \x01(\tR\x03url\x12\x17\n" +
+	"\atls_url\x18\x05 \x01(\tR\x06tlsUrl\x1a\xb5\x01\n" +
+	"\aSegment\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
+	"\x05start\x18\x02 \x01(\rR\x05start\x12\x10\n" +
+	"\x03end\x18\x03 \x01(\rR\x03end\x12\x14\n" +
+	"\x05state\x18\x04 \x01(\x05R\x05state\x12#\n" +
+	"\rcreated_epoch\x18\a \x01(\x04R\fcreatedEpoch\x12!\n" +
+	"\fcreated_time\x18\t \x01(\x04R\vcreatedTime\x12\x14\n" +
+	"\x05topic\x18\v \x01(\tR\x05topic\"\x95\x01\n" +
+	"\tJoinGroup\x12\x18\n" +
+	"\arequest\x18\x01 \x01(\x04R\arequest\x12\x14\n" +
+	"\x05topic\x18\x02 \x01(\tR\x05topic\x12\x14\n" +
+	"\x05group\x18\x03 \x01(\tR\x05group\x12\x12\n" +
+	"\x04name\x18\x04 \x01(\tR\x04name\x12\x1a\n" +
+	"\bconsumer\x18\x05 \x01(\x04R\bconsumer\x12\x12\n" +
+	"\x04type\x18\x06 \x01(\x05R\x04type\"a\n" +
+	"\vGroupJoined\x12\x18\n" +
+	"\arequest\x18\x01 \x01(\x04R\arequest\x128\n" +
+	"\n" +
+	"assignment\x18\x04 \x01(\v2\x18.geminga.wire.AssignmentR\n" +
+	"assignment\"\xb9\x01\n" +
+	"\n" +
+	"Assignment\x12\x14\n" +
+	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x12<\n" +
+	"\bsegments\x18\x02 \x03(\v2 .geminga.wire.Assignment.SegmentR\bsegments\x1aW\n" +
+	"\aSegment\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
+	"\x05start\x18\x02 \x01(\rR\x05start\x12\x10\n" +
+	"\x03end\x18\x03 \x01(\rR\x03end\x12\x14\n" +
+	"\x05topic\x18\x04 \x01(\tR\x05topic\"h\n" +
+	"\x10AssignmentUpdate\x12\x1a\n" +
+	"\bconsumer\x18\x01 \x01(\x04R\bconsumer\x128\n" +
+	"\n" +
+	"assignment\x18\x02 \x01(\v2\x18.geminga.wire.AssignmentR\n" +
+	"assignment\"B\n" +
+	"\n" +
+	"LeaveGroup\x12\x18\n" +
+	"\arequest\x18\x01 \x01(\x04R\arequest\x12\x1a\n" +
+	"\bconsumer\x18\x02 \x01(\x04R\bconsumer\"m\n" +
+	"\x15ScalableTopicsRefused\x12\x14\n" +
+	"\x05watch\x18\x01 \x01(\x04R\x05watch\x12&\n" +
+	"\x04code\x18\x04 \x01(\x0e2\x12.geminga.wire.CodeR\x04code\x12\x16\n" +
+	"\x06reason\x18\x05 \x01(\tR\x06reason\"k\n" +
+	"\x13CoordinatorsRefused\x12\x14\n" +
+	"\x05watch\x18\x01 \x01(\x04R\x05watch\x12&\n" +
+	"\x04code\x18\x03 \x01(\x0e2\x12.geminga.wire.CodeR\x04code\x12\x16\n" +
+	"\x06reason\x18\x04 \x01(\tR\x06reason*\xae\r\n" +
 	"\x04Kind\x12\v\n" +
 	"\aCONNECT\x10\x02\x12\r\n" +
 	"\tCONNECTED\x10\x03\x12\v\n" +
@@ -4400,7 +5294,20 @@ const file_geminga_wire_proto_rawDesc = "" +
 	"\x17END_TXN_ON_SUBSCRIPTION\x10<\x12$\n" +
 	" END_TXN_ON_SUBSCRIPTION_RESPONSE\x10=\x12\x1d\n" +
 	"\x19TC_CLIENT_CONNECT_REQUEST\x10>\x12\x1e\n" +
-	"\x1aTC_CLIENT_CONNECT_RESPONSE\x10?*\xe0\x03\n" +
+	"\x1aTC_CLIENT_CONNECT_RESPONSE\x10?\x12\x18\n" +
+	"\x14WATCH_TC_ASSIGNMENTS\x10O\x12\x1f\n" +
+	"\x1bWATCH_TC_ASSIGNMENTS_UPDATE\x10P\x12\x1e\n" +
+	"\x1aWATCH_TC_ASSIGNMENTS_CLOSE\x10Q\x12\x19\n" +
+	"\x15SCALABLE_TOPIC_LOOKUP\x10F\x12\x19\n" +
+	"\x15SCALABLE_TOPIC_UPDATE\x10G\x12\x18\n" +
+	"\x14SCALABLE_TOPIC_CLOSE\x10H\x12\x1c\n" +
+	"\x18SCALABLE_TOPIC_SUBSCRIBE\x10I\x12%\n" +
+	"!SCALABLE_TOPIC_SUBSCRIBE_RESPONSE\x10J\x12$\n" +
+	" SCALABLE_TOPIC_ASSIGNMENT_UPDATE\x10K\x12\x19\n" +
+	"\x15WATCH_SCALABLE_TOPICS\x10L\x12 \n" +
+	"\x1cWATCH_SCALABLE_TOPICS_UPDATE\x10M\x12\x1f\n" +
+	"\x1bWATCH_SCALABLE_TOPICS_CLOSE\x10N\x12\x1e\n" +
+	"\x1aSCALABLE_TOPIC_UNSUBSCRIBE\x10R*\xe0\x03\n" +
 	"\x04Code\x12\x12\n" +
 	"\x0eMETADATA_ERROR\x10\x01\x12\x15\n" +
 	"\x11PERSISTENCE_ERROR\x10\x02\x12\x18\n" +
@@ -4435,7 +5342,7 @@ func file_geminga_wire_proto_rawDescGZIP() []byte {
 }
 
 var file_geminga_wire_proto_enumTypes = make([]protoimpl.EnumInfo, 6)
-var file_geminga_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 47)
+var file_geminga_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 59)
 var file_geminga_wire_proto_goTypes = []any{
 	(Kind)(0),                     // 0: geminga.wire.Kind
 	(Code)(0),                     // 1: geminga.wire.Code
@@ -4485,18 +5392,30 @@ var file_geminga_wire_proto_goTypes = []any{
 	(*Unsubscribe)(nil),           // 45: geminga.wire.Unsubscribe
 	(*Seek)(nil),                  // 46: geminga.wire.Seek
 	(*LastIDReply)(nil),           // 47: geminga.wire.LastIDReply
-	(*Connect_Features)(nil),      // 48: geminga.wire.Connect.Features
-	(*Challenge_Credentials)(nil), // 49: geminga.wire.Challenge.Credentials
-	(*Connected_Features)(nil),    // 50: geminga.wire.Connected.Features
-	(*Subscribe_Range)(nil),       // 51: geminga.wire.Subscribe.Range
-	(*Subscribe_Keys)(nil),        // 52: geminga.wire.Subscribe.Keys
+	(*LayoutLookup)(nil),          // 48: geminga.wire.LayoutLookup
+	(*LayoutUpdate)(nil),          // 49: geminga.wire.LayoutUpdate
+	(*Layout)(nil),                // 50: geminga.wire.Layout
+	(*JoinGroup)(nil),             // 51: geminga.wire.JoinGroup
+	(*GroupJoined)(nil),           // 52: geminga.wire.GroupJoined
+	(*Assignment)(nil),            // 53: geminga.wire.Assignment
+	(*AssignmentUpdate)(nil),      // 54: geminga.wire.AssignmentUpdate
+	(*LeaveGroup)(nil),            // 55: geminga.wire.LeaveGroup
+	(*ScalableTopicsRefused)(nil), // 56: geminga.wire.ScalableTopicsRefused
+	(*CoordinatorsRefused)(nil),   // 57: geminga.wire.CoordinatorsRefused
+	(*Connect_Features)(nil),      // 58: geminga.wire.Connect.Features
+	(*Challenge_Credentials)(nil), // 59: geminga.wire.Challenge.Credentials
+	(*Connected_Features)(nil),    // 60: geminga.wire.Connected.Features
+	(*Subscribe_Range)(nil),       // 61: geminga.wire.Subscribe.Range
+	(*Subscribe_Keys)(nil),        // 62: geminga.wire.Subscribe.Keys
+	(*Layout_Segment)(nil),        // 63: geminga.wire.Layout.Segment
+	(*Assignment_Segment)(nil),    // 64: geminga.wire.Assignment.Segment
 }
 var file_geminga_wire_proto_depIdxs = []int32{
 	6,  // 0: geminga.wire.Metadata.properties:type_name -> geminga.wire.Property
 	1,  // 1: geminga.wire.Failure.code:type_name -> geminga.wire.Code
-	48, // 2: geminga.wire.Connect.features:type_name -> geminga.wire.Connect.Features
-	49, // 3: geminga.wire.Challenge.credentials:type_name -> geminga.wire.Challenge.Credentials
-	50, // 4: geminga.wire.Connected.features:type_name -> geminga.wire.Connected.Features
+	58, // 2: geminga.wire.Connect.features:type_name -> geminga.wire.Connect.Features
+	59, // 3: geminga.wire.Challenge.credentials:type_name -> geminga.wire.Challenge.Credentials
+	60, // 4: geminga.wire.Connected.features:type_name -> geminga.wire.Connected.Features
 	2,  // 5: geminga.wire.LookupReply.outcome:type_name -> geminga.wire.LookupReply.Outcome
 	1,  // 6: geminga.wire.LookupReply.code:type_name -> geminga.wire.Code
 	1,  // 7: geminga.wire.PartitionsReply.code:type_name -> geminga.wire.Code
@@ -4513,7 +5432,7 @@ var file_geminga_wire_proto_depIdxs = []int32{
 	7,  // 18: geminga.wire.Subscribe.start:type_name -> geminga.wire.ID
 	6,  // 19: geminga.wire.Subscribe.properties:type_name -> geminga.wire.Property
 	29, // 20: geminga.wire.Subscribe.schema:type_name -> geminga.wire.Schema
-	52, // 21: geminga.wire.Subscribe.keys:type_name -> geminga.wire.Subscribe.Keys
+	62, // 21: geminga.wire.Subscribe.keys:type_name -> geminga.wire.Subscribe.Keys
 	6,  // 22: geminga.wire.Subscribe.subscription_properties:type_name -> geminga.wire.Property
 	7,  // 23: geminga.wire.Delivery.id:type_name -> geminga.wire.ID
 	7,  // 24: geminga.wire.Ack.ids:type_name -> geminga.wire.ID
@@ -4522,12 +5441,20 @@ var file_geminga_wire_proto_depIdxs = []int32{
 	7,  // 27: geminga.wire.Seek.id:type_name -> geminga.wire.ID
 	7,  // 28: geminga.wire.LastIDReply.last:type_name -> geminga.wire.ID
 	7,  // 29: geminga.wire.LastIDReply.acked_through:type_name -> geminga.wire.ID
-	51, // 30: geminga.wire.Subscribe.Keys.ranges:type_name -> geminga.wire.Subscribe.Range
-	31, // [31:31] is the sub-list for method output_type
-	31, // [31:31] is the sub-list for method input_type
-	31, // [31:31] is the sub-list for extension type_name
-	31, // [31:31] is the sub-list for extension extendee
-	0,  // [0:31] is the sub-list for field type_name
+	50, // 30: geminga.wire.LayoutUpdate.layout:type_name -> geminga.wire.Layout
+	1,  // 31: geminga.wire.LayoutUpdate.code:type_name -> geminga.wire.Code
+	63, // 32: geminga.wire.Layout.segments:type_name -> geminga.wire.Layout.Segment
+	53, // 33: geminga.wire.GroupJoined.assignment:type_name -> geminga.wire.Assignment
+	64, // 34: geminga.wire.Assignment.segments:type_name -> geminga.wire.Assignment.Segment
+	53, // 35: geminga.wire.AssignmentUpdate.assignment:type_name -> geminga.wire.Assignment
+	1,  // 36: geminga.wire.ScalableTopicsRefused.code:type_name -> geminga.wire.Code
+	1,  // 37: geminga.wire.CoordinatorsRefused.code:type_name -> geminga.wire.Code
+	61, // 38: geminga.wire.Subscribe.Keys.ranges:type_name -> geminga.wire.Subscribe.Range
+	39, // [39:39] is the sub-list for method output_type
+	39, // [39:39] is the sub-list for method input_type
+	39, // [39:39] is the sub-list for extension type_name
+	39, // [39:39] is the sub-list for extension extendee
+	0,  // [0:39] is the sub-list for field type_name
 }
 
 func init() { file_geminga_wire_proto_init() }
@@ -4541,7 +5468,7 @@ func file_geminga_wire_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_geminga_wire_proto_rawDesc), len(file_geminga_wire_proto_rawDesc)),
 			NumEnums:      6,
-			NumMessages:   47,
+			NumMessages:   59,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
