@@ -11,6 +11,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"strconv"
 )
 
 // Format names a stored format and the newest version of it that this binary reads. Every older one is read too.
@@ -65,9 +66,8 @@ func (f Format) Unmarshal(data []byte, record any) error {
 
 // Decode is Unmarshal for a reader that needs to know the version.
 func (f Format) Decode(data []byte, record any) (version int, err error) {
-	var header struct{ Version int }
-	if err = json.Unmarshal(data, &header); err == nil {
-		if err := f.Check(header.Version); err != nil {
+	if version, err = versionOf(data); err == nil {
+		if err := f.Check(version); err != nil {
 			return 0, err
 		}
 		err = json.Unmarshal(data, record)
@@ -75,7 +75,20 @@ func (f Format) Decode(data []byte, record any) (version int, err error) {
 	if err != nil {
 		return 0, fmt.Errorf("the %s is damaged: %w", f.Name, err)
 	}
-	return header.Version, nil
+	return version, nil
+}
+
+// versionOf finds the version where Marshal puts it, which spares a second pass through the record.
+func versionOf(data []byte) (int, error) {
+	if rest, first := bytes.CutPrefix(data, []byte(`{"version":`)); first {
+		digits, _, _ := bytes.Cut(rest, []byte(","))
+		if version, err := strconv.Atoi(string(digits)); err == nil {
+			return version, nil
+		}
+	}
+	var header struct{ Version int }
+	err := json.Unmarshal(data, &header)
+	return header.Version, err
 }
 
 // ReadFile decodes a file that WriteFile wrote. A missing file gives fs.ErrNotExist.
