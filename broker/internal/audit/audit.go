@@ -12,6 +12,7 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/http"
 	"path"
@@ -106,19 +107,23 @@ func (l Log) put(ctx context.Context, kind Kind, suffix string, entry Record) er
 	}
 	prefix := string(kind) + cmp.Or(entry.Tenant, noTenant) + "/"
 	key := fmt.Sprintf("%s%019d-%s", prefix, entry.Time.UnixNano(), suffix)
-	if existing, err := l.Node.Store().Get(ctx, key); err != nil || existing.Revision != 0 {
-		return err
+	// Mostly one record is to go. More are only after calls at once, which each dropped the same.
+	oldest, total, err := l.Node.Store().First(ctx, prefix, 1)
+	excess := min(max(total+1-maxRecords, 0), pruneBatchSize)
+	if err == nil && excess > 1 {
+		oldest, _, err = l.Node.Store().First(ctx, prefix, excess)
 	}
-	oldest, total, err := l.Node.Store().First(ctx, prefix, pruneBatchSize)
 	if err != nil {
 		return err
 	}
-	write := cluster.Change{Puts: []cluster.Record{{Key: key, Value: format.Marshal(entry)}}}
-	for _, record := range oldest[:min(max(total+1-maxRecords, 0), len(oldest))] {
+	write := cluster.Change{Guards: []cluster.Guard{{Key: key}}, Puts: []cluster.Record{{Key: key, Value: format.Marshal(entry)}}}
+	for _, record := range oldest[:min(excess, len(oldest))] {
 		write.Deletes = append(write.Deletes, record.Key)
 	}
-	_, err = l.Node.Store().Commit(ctx, write)
-	return err
+	if _, err := l.Node.Store().Commit(ctx, write); !errors.Is(err, cluster.ErrConflict) {
+		return err
+	}
+	return nil
 }
 
 // All returns every record, oldest first.
