@@ -131,7 +131,6 @@ func (sub *replicatedSubscription) live() bool {
 // newSubscriptions takes up what a log has saved.
 func newSubscriptions(t *Topic) *Subscriptions {
 	subs := &Subscriptions{topic: t, byName: map[string]*replicatedSubscription{}, nodes: map[string]string{}}
-	subs.wake = make(chan struct{}, 1)
 	subs.acked.Store(new(storage.Marks))
 	for _, cursor := range t.log.Cursors() {
 		records := cursor.SavedReplicatedState()

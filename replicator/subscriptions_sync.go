@@ -64,6 +64,7 @@ func (subs *Subscriptions) wakeUp() {
 	if subs.running {
 		tasks.Signal(subs.wake)
 	} else if subs.host != nil {
+		subs.wake = make(chan struct{}, 1)
 		subs.running = subs.tasks.Go(subs.run)
 	}
 }

@@ -76,7 +76,7 @@ type Options struct {
 // something to deliver and somebody to take it.
 type Subscription struct {
 	Options
-	tasks   *tasks.Group
+	tasks   tasks.Group
 	traffic traffic
 	dropped [Evicted + 1]Meter
 	rate    throttle.Throttle // its own, which New puts first in Throttles
@@ -112,7 +112,7 @@ func New(o Options) *Subscription {
 		o.Schedule = nil
 	}
 	s := &Subscription{
-		Options: o, tasks: tasks.NewGroup(),
+		Options:       o,
 		core:          core{coreConfig: coreConfig{acks: o.Cursor, schedule: o.Schedule, partition: o.Partition}},
 		lastBatchSize: 1, keptIndexesOf: -1, lastLeft: time.Now(),
 	}
@@ -144,6 +144,7 @@ func (s *Subscription) Join(o ConsumerOptions) (*Consumer, error) {
 	if err := s.core.ranges.admit(o.Keys); err != nil {
 		return nil, err
 	}
+	s.tasks.Context() // kept from now on, since the pump starts for each burst
 	c := &Consumer{ConsumerOptions: o, sub: s}
 	s.renumberFor(c)
 	c.member = member{name: o.Name, priority: o.Priority, keys: o.Keys, consumer: c}

@@ -58,7 +58,8 @@ type topicHandle struct {
 	policySync *policySync
 	create     bool
 	createErr  error // why the topic is not made after all, if it is missing
-	cancelLoad context.CancelFunc
+	// cancelLoad is nil once loading has ended, which frees its context.
+	cancelLoad atomic.Pointer[context.CancelFunc]
 
 	// state becomes closing at any time. From serving on, every other change is made under resolveMu.
 	state     atomic.Int32
@@ -82,6 +83,12 @@ func (h *topicHandle) is(s state) bool { return state(h.state.Load()) == s }
 // move reports false if the handle is in another state than from.
 func (h *topicHandle) move(from, to state) bool {
 	return h.state.CompareAndSwap(int32(from), int32(to))
+}
+
+func (h *topicHandle) endLoad() {
+	if cancel := h.cancelLoad.Swap(nil); cancel != nil {
+		(*cancel)()
+	}
 }
 
 func (h *topicHandle) notOpen() bool { return h.topic.Load() == nil || h.is(closing) }
@@ -197,9 +204,10 @@ func (r *Registry) handleFor(name names.Topic, lease *cluster.BundleLease, creat
 	}
 	ctx, abort := context.WithCancel(r.tasks.Context())
 	handle := &topicHandle{
-		name: name, lease: lease, policySync: r.policySyncs[lease], create: create, cancelLoad: abort,
+		name: name, lease: lease, policySync: r.policySyncs[lease], create: create,
 		loaded: make(chan struct{}), released: make(chan struct{}),
 	}
+	handle.cancelLoad.Store(&abort)
 	if !r.tasks.Go(func(context.Context) { r.runLoad(ctx, handle) }) {
 		abort()
 		return nil
@@ -210,7 +218,7 @@ func (r *Registry) handleFor(name names.Topic, lease *cluster.BundleLease, creat
 
 func (r *Registry) runLoad(ctx context.Context, handle *topicHandle) {
 	defer close(handle.loaded)
-	defer handle.cancelLoad()
+	defer handle.endLoad()
 	name, logger := handle.name, r.Logger.With("topic", handle.name.String())
 	if handle.create {
 		var release func()
@@ -374,7 +382,7 @@ func (r *Registry) startClose(handle *topicHandle, deleteLog bool) bool {
 	if state(handle.state.Swap(int32(closing))) == closing {
 		return false
 	}
-	handle.cancelLoad()
+	handle.endLoad()
 	return r.tasks.Go(func(ctx context.Context) {
 		<-handle.loaded
 		if handle.loadErr != nil {
