@@ -18,6 +18,9 @@ const (
 	minRunway, maxRunway = 64 << 10, 1 << 20
 	// maxRunwayFolio bounds the pieces in which the runway is written, each of which a sync writes whole.
 	maxRunwayFolio = 32 << 10
+	// A commit of minUnmapped is unmapped before its sync, in one step. The sync would otherwise protect its pages one
+	// by one, and interrupt the other cores for each.
+	minUnmapped = 16 << 10
 	// releaseEvery bounds the bytes of an instance that stay resident after being written or read.
 	releaseEvery = 8 << 20
 )
@@ -98,8 +101,18 @@ func roundUp(n, unit int64) int64 { return (n + unit - 1) / unit * unit }
 
 // Sync makes a commit of that size durable. While it waits for the disk, it prefills for the next, if that is known to be large.
 func (l *ValueLog) Sync(size, next int64) error {
+	ended := l.End+size > valueLogSize
+	if ended {
+		// Badger has cut the file and its mapping short. Other memory may lie there now, which releasing would erase.
+		l.mappings, next = nil, 0
+	}
+	if size >= minUnmapped {
+		for _, m := range l.mappings {
+			m.part(l.End, l.End+size).release()
+		}
+	}
 	var prefilling sync.WaitGroup
-	if next >= smallCommit && l.End+size <= valueLogSize { // or else Badger has ended the file
+	if next >= smallCommit {
 		prefilling.Go(func() { _ = l.Prefill(size + next) }) // the next commit meets any error again
 	}
 	err := syncMapped(l.db, l.File)
@@ -108,11 +121,11 @@ func (l *ValueLog) Sync(size, next int64) error {
 		return err
 	}
 	l.End += size
-	if l.End > valueLogSize || l.End-l.released >= releaseEvery {
-		l.release()
-	}
-	if l.End > valueLogSize {
+	if ended {
 		return l.finish()
+	}
+	if l.End-l.released >= releaseEvery {
+		l.release()
 	}
 	return nil
 }
@@ -138,6 +151,7 @@ func (l *ValueLog) finish() error {
 		return fmt.Errorf("%s ends at %d, not at %d as expected", l.File.Name(), info.Size(), l.End)
 	}
 	l.db.trackFinished(l.File.Name())
+	l.release()
 	if err := l.File.Close(); err != nil {
 		return err
 	}

@@ -46,6 +46,12 @@ func (m mapping) forReading(sweep bool) {
 	}
 }
 
+// part returns the pages that hold a range of the file, which Badger maps from its start.
+func (m mapping) part(from, end int64) mapping {
+	page := int64(os.Getpagesize())
+	return mapping{min(m.start+uintptr(from/page*page), m.end), min(m.start+uintptr(roundUp(end, page)), m.end)}
+}
+
 // release takes the pages out of the process's resident set. They stay in the page cache.
 func (m mapping) release() { m.advise(syscall.MADV_DONTNEED) }
 

@@ -3,6 +3,8 @@ package badgerfile
 import (
 	"log/slog"
 	"path/filepath"
+	"reflect"
+	"syscall"
 	"testing"
 )
 
@@ -31,5 +33,40 @@ func TestAnotherInstancesMappingsAreLeftAlone(t *testing.T) {
 		if len(db.finished) != want {
 			t.Fatalf("it would advise on %d mappings, want %d", len(db.finished), want)
 		}
+	}
+}
+
+func TestMemoryThatFollowsAnEndedValueLogsMappingIsLeftAlone(t *testing.T) {
+	must := func(err error) {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	db, err := Open(t.TempDir(), false, slog.New(slog.DiscardHandler))
+	must(err)
+	defer func() { must(db.Close()) }()
+	l, err := OpenValueLog(db)
+	must(err)
+	value := make([]byte, valueLogSize/2)
+	commit := func(number uint64) {
+		txn := db.NewTransactionAt(number-1, true)
+		must(txn.Set(make([]byte, KeySize), value))
+		must(txn.CommitAt(number, nil))
+		must(l.Sync(LoggedSize(len(value)), 0))
+	}
+	commit(1)
+
+	// It stands for what the kernel puts where the mapping was, once the next commit has ended the file.
+	other, err := syscall.Mmap(-1, 0, 2*valueLogSize, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE)
+	must(err)
+	defer func() { must(syscall.Munmap(other)) }()
+	other[valueLogSize] = 1
+	start := reflect.ValueOf(other).Pointer()
+	l.mappings = []mapping{{start, start + uintptr(len(other))}}
+	commit(2)
+	must(l.File.Close())
+	if l.Number != 2 || other[valueLogSize] != 1 {
+		t.Errorf("value log %d is being written, and the other memory holds %d", l.Number, other[valueLogSize])
 	}
 }
