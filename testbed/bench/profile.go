@@ -22,14 +22,16 @@ func (t *trial) startProfiles(ctx context.Context) (stop func()) {
 	var fetches sync.WaitGroup
 	if g, ok := t.server.(*gemingaServer); ok {
 		for _, node := range g.nodes() {
-			fetches.Go(func() {
-				var profile []byte
-				err := call(ctx, http.MethodGet, fmt.Sprintf("%s/debug/pprof/profile?seconds=%d", node.HTTP, max(t.duration/time.Second, 1)), &profile)
-				if err == nil {
-					err = os.WriteFile(path(node.Name), profile, 0o644)
-				}
-				warn(err)
-			})
+			for route, suffix := range map[string]string{"profile": "", "allocs": "-allocs"} {
+				fetches.Go(func() {
+					var profile []byte
+					err := call(ctx, http.MethodGet, fmt.Sprintf("%s/debug/pprof/%s?seconds=%d", node.HTTP, route, max(t.duration/time.Second, 1)), &profile)
+					if err == nil {
+						err = os.WriteFile(path(node.Name+suffix), profile, 0o644)
+					}
+					warn(err)
+				})
+			}
 		}
 	}
 	file, err := os.Create(path("client"))
