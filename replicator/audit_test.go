@@ -73,7 +73,7 @@ func (w *world) auditEntry(s *site, e *storage.Entry) {
 	}
 	w.auditOrderOfOrigins(s, e)
 	w.auditCausalOrder(s, e)
-	mark := l.marks[e.Origin]
+	mark := l.marks.Of(e.Origin)
 	if e.Sequence <= mark || (e.Kind != storage.Gap && e.Sequence != mark+1) || e.Sequence > uint64(len(a.published[e.Origin])) {
 		w.failf("order: %s stores entry %d of %s after %d", s.name, e.Sequence, e.Origin.Region, mark)
 		return
@@ -103,7 +103,7 @@ func (w *world) auditGap(s *site, gap storage.Entry) {
 		quiet := w.now.Sub(a.troubled[pair(s.name, other.name)]) > 3*time.Second && w.now.Sub(a.lossyAt) > 3*time.Second
 		inReach := quiet && !w.lossy && w.linked(s.name, other.name) && slices.Contains(other.peers, s.name) && slices.Contains(s.peers, other.name)
 		for _, e := range l.entries[min(max(l.first, l.expired), l.end()):] {
-			passed := e.Origin == gap.Origin && e.Sequence > s.log.ahead[e.Origin] && e.Sequence <= gap.Sequence
+			passed := e.Origin == gap.Origin && e.Sequence > s.log.sequencer.Pending.Of(e.Origin) && e.Sequence <= gap.Sequence
 			if !passed || e.Kind != storage.Message || !w.isFor(&e, s.name) {
 				continue
 			}
@@ -122,7 +122,7 @@ func (w *world) auditGap(s *site, gap storage.Entry) {
 // auditTrim checks that every peer has had, in some incarnation, what a site lets go.
 func (w *world) auditTrim(s *site, e *storage.Entry) {
 	for _, peer := range s.peers {
-		had := slices.ContainsFunc(w.audit.logs, func(l *memoryLog) bool { return l.origin.Region == peer && l.marks[e.Origin] >= e.Sequence })
+		had := slices.ContainsFunc(w.audit.logs, func(l *memoryLog) bool { return l.origin.Region == peer && l.marks.Of(e.Origin) >= e.Sequence })
 		if e.Kind == storage.Message && w.isFor(e, peer) && !had {
 			w.failf("trim: %s lets entry %d of %s go before %s has it", s.name, e.Sequence, e.Origin.Region, peer)
 		}
@@ -177,7 +177,7 @@ func (w *world) auditDelete(s *site) {
 			continue
 		}
 		for _, e := range other.log.entries[other.log.first:] {
-			sight := SeenRange{Passed: s.log.passed[e.Origin], Mark: s.log.marks[e.Origin], Regions: []string{s.name}}
+			sight := SeenRange{Passed: s.log.passed.Of(e.Origin), Mark: s.log.marks.Of(e.Origin), Regions: []string{s.name}}
 			if w.flaw.sight != nil {
 				w.flaw.sight(&sight)
 			}
@@ -193,9 +193,9 @@ func (w *world) auditEnd() {
 	for _, name := range w.members {
 		s := w.site(name)
 		for _, peer := range s.peers {
-			for origin, mark := range s.log.marks {
+			for origin, mark := range s.log.marks.All() {
 				only := w.audit.lists[origin]
-				if theirs := w.site(peer).log.marks[origin]; theirs < mark && (only == nil || slices.Contains(only, peer)) {
+				if theirs := w.site(peer).log.marks.Of(origin); theirs < mark && (only == nil || slices.Contains(only, peer)) {
 					w.failf("stall: %s has %d entries of %s, and %s only %d", name, mark, origin.Region, peer, theirs)
 				}
 			}

@@ -3,7 +3,6 @@ package replicator
 import (
 	"context"
 	"fmt"
-	"maps"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/tasks"
@@ -62,7 +61,7 @@ func (pr *protocol) caughtUp(now time.Time, lease any, up func(region string) bo
 	if c.done {
 		return true, nil
 	}
-	if !maps.Equal(marks, c.marks) {
+	if !marks.Equal(c.marks) {
 		c.marks, c.movedAt = marks, now
 	}
 	for _, s := range pr.streams {
@@ -70,8 +69,8 @@ func (pr *protocol) caughtUp(now time.Time, lease any, up func(region string) bo
 			continue
 		}
 		silent, ahead := s.answeredAt.Before(c.began), false
-		for origin, mark := range s.remote.marks {
-			ahead = ahead || mark > marks[origin] && origin.Region != pr.self.Region && pr.log.ShouldReplicate(pr.self.Region, origin)
+		for origin, mark := range s.remote.marks.All() {
+			ahead = ahead || mark > marks.Of(origin) && origin.Region != pr.self.Region && pr.log.ShouldReplicate(pr.self.Region, origin)
 		}
 		if silent && now.Sub(c.began) < catchUpAnswerWait || ahead && now.Sub(c.movedAt) < catchUpStallWait {
 			return false, nil

@@ -181,7 +181,7 @@ func (h *frameHeader) append(dst []byte) []byte {
 	dst = binary.AppendUvarint(codec.AppendMarks(dst, h.sent), h.incarnation)
 	dst = stored.AppendList(codec.AppendMarks(codec.AppendMarks(dst, h.marks), h.gapEnds), h.localList, stored.AppendBytes)
 	ranges := slices.Clip(h.unavailable)
-	for origin, number := range h.acked {
+	for origin, number := range h.acked.All() {
 		ranges = append(ranges, unavailableRange{origin: origin, after: number, through: number})
 	}
 	return stored.AppendList(stored.AppendList(stored.AppendBool(dst, h.isSender), ranges, appendUnavailable), h.wants, codec.AppendOrigin)
@@ -199,7 +199,7 @@ func readHeader(f *stored.Fields) (frameHeader, error) {
 	for left := f.Count(); left > 0 && f.Err() == nil; left-- {
 		r := unavailableRange{origin: codec.ReadOrigin(f), after: f.Uint(), through: f.Uint(), originExpected: f.Bool()}
 		if r.after == r.through {
-			raiseMark(&h.acked, r.origin, r.through)
+			h.acked.Raise(r.origin, r.through)
 		} else {
 			h.unavailable = append(h.unavailable, r)
 		}

@@ -11,7 +11,7 @@ import (
 
 func FuzzFrame(f *testing.F) {
 	origin := storage.Origin{Region: "eu", Incarnation: 7}
-	marks := storage.Marks{origin: 3}
+	marks := storage.MarkOf(origin, 3)
 	h := frameHeader{topic: "t", serial: 1, sent: marks, logState: logState{
 		incarnation: 2, marks: marks, gapEnds: marks, localList: []string{"eu"}, isSender: true, unavailable: []unavailableRange{{origin: origin, through: 2}}, wants: []storage.Origin{origin},
 	}}

@@ -78,17 +78,17 @@ func (pr *protocol) checkStalls(now time.Time, marks storage.Marks, a *actions) 
 		for _, s := range pr.streams {
 			if _, found := s.unavailableAt(stalled); found {
 				blocked = true
-				if marks[stalled.origin] > stalled.mark {
+				if marks.Of(stalled.origin) > stalled.mark {
 					s.requestProbe(now) // so that it hears of the new mark, and sends on
 				}
 			}
 		}
-		return !blocked || marks[stalled.origin] > stalled.mark
+		return !blocked || marks.Of(stalled.origin) > stalled.mark
 	})
 	for _, s := range pr.streams {
 		for _, h := range s.remote.unavailable {
 			listed := slices.ContainsFunc(pr.stalls, func(stalled *stall) bool { return stalled.origin == h.origin })
-			if mark := marks[h.origin]; !listed && h.blocks(mark) && h.origin != pr.self {
+			if mark := marks.Of(h.origin); !listed && h.blocks(mark) && h.origin != pr.self {
 				pr.stalls = append(pr.stalls, &stall{origin: h.origin, mark: mark, since: now, firstSerial: map[*peerStream]uint64{}})
 			}
 		}
@@ -137,7 +137,7 @@ func (pr *protocol) resolveStall(now time.Time, stalled *stall) (through uint64,
 			through = h.through
 		}
 		switch {
-		case answered && (lacks || s.remote.marks[stalled.origin] <= stalled.mark):
+		case answered && (lacks || s.remote.marks.Of(stalled.origin) <= stalled.mark):
 		case s.region == stalled.origin.Region && pr.originExpected(now, stalled):
 			// However long an origin's region is away, it may come back with them. Retiring it ends that.
 			if !s.unreachable(now) {

@@ -2,7 +2,6 @@ package replicator
 
 import (
 	"bytes"
-	"maps"
 	"math"
 	"slices"
 	"sort"
@@ -32,28 +31,28 @@ func (pr *protocol) dependencies(region string, read, entries []storage.Entry) (
 	if len(entries) == 0 {
 		return nil
 	}
-	own, changed := entries[0].Origin, pr.log.MarksBefore(entries[0].Index)
-	delete(changed, own)
+	own := entries[0].Origin
+	changed := pr.log.MarksBefore(entries[0].Index).Without(func(origin storage.Origin, _ uint64) bool { return origin == own })
 	if len(changed) == 0 {
 		return nil
 	}
 	// A region is never sent its current origin, but may have lost some of that in a restore.
 	notReplicated := map[storage.Origin]bool{}
-	for origin := range changed {
+	for origin := range changed.All() {
 		notReplicated[origin] = origin.Region != region && !pr.log.ShouldReplicate(region, origin)
 	}
 	for i := 0; len(entries) > 0; i++ {
 		switch e := &read[i]; {
 		case e.Index == entries[0].Index:
-			for origin, mark := range changed {
+			for origin, mark := range changed.All() {
 				if mark > 0 && !notReplicated[origin] {
 					all = append(all, dependency{from: e.Sequence, origin: origin, mark: mark})
 				}
 			}
-			clear(changed)
+			changed = changed[:0]
 			entries = entries[1:]
 		case !e.Local && e.Origin != own:
-			changed[e.Origin] = max(changed[e.Origin], e.Sequence)
+			changed.Raise(e.Origin, e.Sequence)
 		}
 	}
 	return all
@@ -174,7 +173,7 @@ func (pr *protocol) nextRelease(now time.Time) (releasedEntries, bool) {
 	if q == nil {
 		return releasedEntries{}, false
 	}
-	r := releasedEntries{from: s.region, entries: q.entries[:count:count], after: maps.Clone(q.met)}
+	r := releasedEntries{from: s.region, entries: q.entries[:count:count], after: q.met.Clone()}
 	q.entries, q.size = q.entries[count:], q.size-sizeOf(r.entries)
 	if len(q.entries) == 0 {
 		s.heldBack = slices.DeleteFunc(s.heldBack, func(other *holdbackQueue) bool { return other == q })
@@ -216,7 +215,7 @@ func (pr *protocol) releasable(now time.Time, q *holdbackQueue) int {
 	for ; seen < len(q.dependencies) && limit == math.MaxUint64; seen++ {
 		d := q.dependencies[seen]
 		if pr.log.PendingMark(d.origin) >= d.mark {
-			raiseMark(&q.met, d.origin, d.mark)
+			q.met.Raise(d.origin, d.mark)
 			continue
 		}
 		unmet = append(unmet, d)
@@ -319,13 +318,13 @@ func (pr *protocol) releaseStored(region string) {
 // durable. It leaves out the origins for which marks already cover all of that.
 func (pr *protocol) receivedMarks(req *appendRequest, marks storage.Marks) (taken storage.Marks) {
 	s := pr.stream(req.from.Region)
-	for origin, sent := range req.sent {
-		if s == nil || sent <= marks[origin] {
+	for origin, sent := range req.sent.All() {
+		if s == nil || sent <= marks.Of(origin) {
 			continue
 		}
-		raiseMark(&taken, origin, pr.log.PendingMark(origin))
+		taken.Raise(origin, pr.log.PendingMark(origin))
 		if q := s.holdback(origin); q != nil {
-			raiseMark(&taken, origin, q.last())
+			taken.Raise(origin, q.last())
 		}
 	}
 	return taken

@@ -107,7 +107,7 @@ func (s *sender) stats(now time.Time) PeerStats {
 	stats := PeerStats{Waiting: s.waitReason(now), MessagesOut: st.messages, BytesOut: st.bytes}
 	stats.Connected = stats.Waiting == ""
 	stats.Missing = cmp.Or(s.topic.reusedProblem(now), pr.describeStall(st.region))
-	for origin, mark := range st.remote.marks {
+	for origin, mark := range st.remote.marks.All() {
 		stats.Incoming += int64(mark - min(log.Sequences.Mark(origin), mark))
 	}
 	if stats.Incoming == 0 && !stats.Connected {

@@ -29,7 +29,7 @@ func (pr *protocol) wantedLists() storage.OriginLists {
 		pr.lists.wanted = storage.OriginLists{}
 		maps.Copy(pr.lists.wanted, pr.log.OriginLists())
 		// Version 1 keeps a list only with what its region last said.
-		for origin := range pr.log.Marks() {
+		for origin := range pr.log.Marks().All() {
 			if p := pr.log.Peer(origin.Region); p.Incarnation == origin.Incarnation {
 				pr.narrowList(origin, p.LocalReplicationList)
 			}
@@ -73,8 +73,8 @@ func (pr *protocol) learnLists(region string, st *logState) {
 		}
 	}
 	present := storage.Origin{Region: region, Incarnation: st.incarnation}
-	hear(present, st.marks[present])
-	for origin, last := range st.earlierOrigins {
+	hear(present, st.marks.Of(present))
+	for origin, last := range st.earlierOrigins.All() {
 		hear(origin, last)
 	}
 	// A region that has only skipped an origin's entries needs its list too, or would wait for all its peers to do the
@@ -90,13 +90,13 @@ func (pr *protocol) learnLists(region string, st *logState) {
 // directly.
 func (pr *protocol) knowsWriterOf(origin storage.Origin) bool {
 	s := pr.stream(origin.Region)
-	return pr.origin.own.Last(origin) > 0 || s != nil && (s.remote.incarnation == origin.Incarnation || s.remote.earlierOrigins[origin] > 0)
+	return pr.origin.own.Last(origin) > 0 || s != nil && (s.remote.incarnation == origin.Incarnation || s.remote.earlierOrigins.Of(origin) > 0)
 }
 
 func (pr *protocol) earlierOrigins() (earlier storage.Marks) {
 	for _, o := range pr.origin.own {
 		if o.Origin != pr.self {
-			raiseMark(&earlier, o.Origin, o.Last)
+			earlier.Raise(o.Origin, o.Last)
 		}
 	}
 	return earlier

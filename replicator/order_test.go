@@ -18,7 +18,7 @@ func (l *memoryLog) MarksBefore(index int64) storage.Marks {
 	marks := l.Marks()
 	for i := l.end() - 1; i >= max(index, l.first); i-- {
 		if e := &l.entries[i]; !e.Local && e.Kind != storage.Gap {
-			marks[e.Origin] = e.Sequence - 1
+			marks.Set(e.Origin, e.Sequence-1)
 		}
 	}
 	return marks
@@ -58,7 +58,7 @@ func (w *world) auditWriting(s *site, e *storage.Entry) {
 	held := storage.Marks{}
 	for i := range s.log.entries {
 		if earlier := &s.log.entries[i]; earlier.Kind == storage.Message && !earlier.Local && earlier.Origin != e.Origin {
-			held[earlier.Origin] = earlier.Sequence
+			held.Set(earlier.Origin, earlier.Sequence)
 			if !w.mixed && earlier.Rank().Compare(e.Rank()) >= 0 {
 				w.failf("rank: entry %d of %s is not above entry %d of %s", e.Sequence, s.name, earlier.Sequence, earlier.Origin.Region)
 			}
@@ -73,14 +73,14 @@ func (w *world) auditCausalOrder(s *site, e *storage.Entry) {
 	if e.Kind != storage.Message || w.mixed {
 		return
 	}
-	for origin, mark := range w.audit.writerHeld[number{e.Origin, e.Sequence}] {
+	for origin, mark := range w.audit.writerHeld[number{e.Origin, e.Sequence}].All() {
 		this := overtaking{number{e.Origin, e.Sequence}, origin}
 		switch {
-		case s.log.marks[origin] >= mark || w.audit.excused[this]:
+		case s.log.marks.Of(origin) >= mark || w.audit.excused[this]:
 		case !w.isFor(&storage.Entry{Origin: origin}, s.name) || w.cannotGet(s, origin.Region):
 			w.audit.excused[this] = true
 		default:
-			w.failf("causal: %s stores entry %d of %s with %d of %d of %s", s.name, e.Sequence, e.Origin.Region, s.log.marks[origin], mark, origin.Region)
+			w.failf("causal: %s stores entry %d of %s with %d of %d of %s", s.name, e.Sequence, e.Origin.Region, s.log.marks.Of(origin), mark, origin.Region)
 		}
 	}
 }
@@ -92,8 +92,8 @@ func (w *world) cannotGet(s *site, region string) bool {
 		return other != s && (!w.linked(s.name, other.name) || w.now.Sub(w.audit.troubled[pair(s.name, other.name)]) < 3*time.Second)
 	})
 	return away && slices.ContainsFunc(w.audit.logs, func(l *memoryLog) bool {
-		for origin, mark := range l.marks {
-			next := s.log.marks[origin] + 1
+		for origin, mark := range l.marks.All() {
+			next := s.log.marks.Of(origin) + 1
 			kept := slices.ContainsFunc(l.entries[min(max(l.first, l.expired), l.end()):], func(e storage.Entry) bool {
 				return e.Origin == origin && e.Sequence == next && (e.Kind == storage.Message || e.Kind == storage.Placeholder && !w.isFor(&e, s.name))
 			})

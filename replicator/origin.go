@@ -104,13 +104,13 @@ func (pr *protocol) wantOrigin(now time.Time) { pr.origin.wantedAt = cmp.Or(pr.o
 func (pr *protocol) peerIsAhead(st *logState) bool {
 	c, sent := &pr.origin, pr.log.Mark(pr.self)
 	// Acks may leave before their entries, so they show only what is beyond the mark.
-	if acked := st.acked[pr.self]; acked > sent {
+	if acked := st.acked.Of(pr.self); acked > sent {
 		c.remoteHighest = max(c.remoteHighest, acked)
 	}
 	if c.Unchecked != nil {
 		sent = c.safeMark
 	}
-	if theirs := st.marks[pr.self]; theirs > sent {
+	if theirs := st.marks.Of(pr.self); theirs > sent {
 		c.remoteHighest = max(c.remoteHighest, theirs)
 	}
 	return c.remoteHighest > 0
@@ -118,9 +118,9 @@ func (pr *protocol) peerIsAhead(st *logState) bool {
 
 // ackedAhead returns the numbers of a region's origins that acks have named and whose entries have not come.
 func (pr *protocol) ackedAhead(region string, marks storage.Marks) (ahead storage.Marks) {
-	for origin, number := range pr.origin.acked() {
-		if origin.Region == region && number > marks[origin] {
-			raiseMark(&ahead, origin, number)
+	for origin, number := range pr.origin.acked().All() {
+		if origin.Region == region && number > marks.Of(origin) {
+			ahead.Raise(origin, number)
 		}
 	}
 	return ahead
@@ -131,7 +131,7 @@ func (pr *protocol) checkOrigin(now time.Time, up func(region string) bool, a *a
 	if !c.mayStart(now, a) {
 		return
 	}
-	if acked := c.acked()[pr.self]; acked > c.safeMark && acked > pr.log.Mark(pr.self) {
+	if acked := c.acked().Of(pr.self); acked > c.safeMark && acked > pr.log.Mark(pr.self) {
 		c.remoteHighest = max(c.remoteHighest, acked)
 	}
 	a.originDecision = pr.decideOrigin(now, up, a)
@@ -152,7 +152,7 @@ func (pr *protocol) checkOrigin(now time.Time, up func(region string) bool, a *a
 
 // lacksOwnEntries reports whether a peer has entries that were written in this region, and that this log has not.
 func (pr *protocol) lacksOwnEntries(s *peerStream) bool {
-	for origin, mark := range s.remote.marks {
+	for origin, mark := range s.remote.marks.All() {
 		if origin.Region == pr.self.Region && mark > pr.log.Mark(origin) {
 			return true
 		}
@@ -432,7 +432,7 @@ func (t *Topic) reusedProblem(now time.Time) string {
 		return ""
 	}
 	origin := storage.Origin{Region: region, Incarnation: reused.Incarnation}
-	if now.Sub(time.UnixMilli(reused.Found)) > reusedWarningPeriod && t.log.Sequences.TrimmedThrough()[origin] >= reused.Through {
+	if now.Sub(time.UnixMilli(reused.Found)) > reusedWarningPeriod && t.log.Sequences.TrimmedThrough().Of(origin) >= reused.Through {
 		return ""
 	}
 	return fmt.Sprintf("%s was put back from a copy, and lacks %d entries of %s that its peers have: once nothing is unsent, rebuild it from empty disks to get them",
@@ -461,7 +461,7 @@ type OtherRegions interface {
 
 // Highest returns the highest number of an origin that the log holds, or that another region's acks have named.
 func (t *Topic) Highest(origin storage.Origin) uint64 {
-	return max(t.log.Sequences.PendingMark(origin), t.subscriptions.highestAcked()[origin])
+	return max(t.log.Sequences.PendingMark(origin), t.subscriptions.highestAcked().Of(origin))
 }
 
 // decideWithoutPeers asks the other regions in the place of peers. The origin's numbers are the same everywhere up to safe.

@@ -2,7 +2,6 @@ package replicator
 
 import (
 	"fmt"
-	"maps"
 	"math"
 	"slices"
 
@@ -36,7 +35,7 @@ type peerMark struct {
 
 func (peers PeerMarks) equal(other PeerMarks) bool {
 	return slices.EqualFunc(peers, other, func(a, b peerMark) bool {
-		return a.region == b.region && a.gapEnd == b.gapEnd && a.mark == b.mark && a.linkDown == b.linkDown && maps.Equal(a.allMarks, b.allMarks)
+		return a.region == b.region && a.gapEnd == b.gapEnd && a.mark == b.mark && a.linkDown == b.linkDown && a.allMarks.Equal(b.allMarks)
 	})
 }
 
@@ -44,11 +43,11 @@ func (peers PeerMarks) equal(other PeerMarks) bool {
 // has left does not count while its link is down: it is the one that may have been lost.
 func (peer *peerMark) hasCopies(receipt *PendingReceipt) (holds, able bool) {
 	holds = true
-	for origin, number := range receipt.Copies {
-		if receipt.ReplicateTo != nil && peer.allGapEnds[origin] >= number {
+	for origin, number := range receipt.Copies.All() {
+		if receipt.ReplicateTo != nil && peer.allGapEnds.Of(origin) >= number {
 			return false, false
 		}
-		holds = holds && peer.allMarks[origin] >= number && (!peer.linkDown || origin.Region != peer.region)
+		holds = holds && peer.allMarks.Of(origin) >= number && (!peer.linkDown || origin.Region != peer.region)
 	}
 	return holds, true
 }
@@ -147,8 +146,8 @@ type Barrier struct {
 func (t *Topic) NewBarrier() Barrier {
 	t.subscriptions.each((*progress.Subscription).SetBarrier)
 	marks := storage.Marks{}
-	for origin := range t.log.Sequences.Marks() {
-		marks[origin] = t.log.Sequences.PendingMark(origin)
+	for origin := range t.log.Sequences.Marks().All() {
+		marks.Set(origin, t.log.Sequences.PendingMark(origin))
 	}
 	return Barrier{t, marks}
 }
@@ -157,7 +156,7 @@ func (t *Topic) NewBarrier() Barrier {
 func (b Barrier) ReachedBy(region string) bool {
 	self := b.topic.log.Origin().Region
 	behind := func(ost *originStream) bool {
-		return ost.behind() && (ost.origin.Region == self || ost.acked.sequence < b.marks[ost.origin])
+		return ost.behind() && (ost.origin.Region == self || ost.acked.sequence < b.marks.Of(ost.origin))
 	}
 	return b.topic.peerHolds(region, behind) &&
 		!slices.ContainsFunc(b.topic.subscriptions.all(), func(sub *replicatedSubscription) bool { return !sub.peerStatus(region).ReachedBarrier })

@@ -8,7 +8,7 @@ import (
 
 func TestADuplicateIsConfirmedByThePeersThatHoldItsOriginal(t *testing.T) {
 	origin := storage.Origin{Region: "a", Incarnation: 1}
-	at := func(number uint64) storage.Marks { return storage.Marks{origin: number} }
+	at := func(number uint64) storage.Marks { return storage.MarkOf(origin, number) }
 	for name, c := range map[string]struct {
 		audience    []string
 		a, c        peerMark

@@ -167,8 +167,8 @@ func (s *peerStream) shouldProbe(now time.Time) bool {
 func (s *peerStream) accepted(now time.Time, node string, resp *appendResponse) {
 	lost := !s.marksKnown
 	for _, ost := range s.originStreams {
-		ost.received = min(resp.received[ost.origin], resp.sent[ost.origin])
-		lost = lost || max(ost.acked.sequence, ost.received) < resp.sent[ost.origin]
+		ost.received = min(resp.received.Of(ost.origin), resp.sent.Of(ost.origin))
+		lost = lost || max(ost.acked.sequence, ost.received) < resp.sent.Of(ost.origin)
 		if ost.behind() && now.Sub(ost.behindSince) >= relayDelay {
 			ost.open = true
 		}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"time"
 
@@ -214,9 +213,9 @@ func (pr *protocol) step(now time.Time, up func(region string) bool) (a actions)
 // syncOriginStreams gives a peer a stream for each origin in the log, and brings each up to the log's mark.
 func (pr *protocol) syncOriginStreams(now time.Time, s *peerStream, marks storage.Marks) {
 	if len(s.originStreams) < len(marks) {
-		for _, origin := range slices.SortedFunc(maps.Keys(marks), storage.Origin.Compare) {
+		for _, origin := range marks.Origins() {
 			if s.originStream(origin) == nil {
-				at := position{sequence: s.remote.marks[origin]}
+				at := position{sequence: s.remote.marks.Of(origin)}
 				s.originStreams = append(s.originStreams, &originStream{origin: origin, open: pr.origin.own.Last(origin) > 0, acked: at, sent: at})
 			}
 		}
@@ -225,7 +224,7 @@ func (pr *protocol) syncOriginStreams(now time.Time, s *peerStream, marks storag
 		if !ost.behind() {
 			ost.behindSince = now
 		}
-		ost.mark = marks[ost.origin]
+		ost.mark = marks.Of(ost.origin)
 		if !pr.log.ShouldReplicate(s.region, ost.origin) {
 			ost.mark = 0
 		}
@@ -292,7 +291,7 @@ func (pr *protocol) nextRequest(s *peerStream) *appendRequest {
 	req := &appendRequest{frameHeader: frameHeader{serial: s.serial, sent: storage.Marks{}, logState: pr.logStateFor(s.region)}}
 	for _, ost := range s.originStreams {
 		if len(ost.inflight) > 0 {
-			req.sent[ost.origin] = ost.sent.sequence
+			req.sent.Set(ost.origin, ost.sent.sequence)
 		}
 	}
 	return req
@@ -342,30 +341,21 @@ func (pr *protocol) handleRequest(now time.Time, req *appendRequest) error {
 	st.retentionReport = s.retentionReportAfter(now, st.retentionReport)
 	pr.updatePeerState(now, s, st)
 	// A sender that was restored from a backup may give out again the sequence numbers above its own marks.
-	s.heldBack = slices.DeleteFunc(s.heldBack, func(q *holdbackQueue) bool { return q.last() > req.marks[q.origin] })
+	s.heldBack = slices.DeleteFunc(s.heldBack, func(q *holdbackQueue) bool { return q.last() > req.marks.Of(q.origin) })
 	return pr.admitList(req)
-}
-
-// raiseMark allocates the marks only when the first is set, since most stay empty.
-func raiseMark(marks *storage.Marks, origin storage.Origin, mark uint64) {
-	if *marks == nil {
-		*marks = storage.Marks{}
-	}
-	(*marks)[origin] = max((*marks)[origin], mark)
 }
 
 // mergeMarks changes neither, but may return the first.
 func mergeMarks(a, b storage.Marks) storage.Marks {
 	merged, copied := a, false
-	for origin, mark := range b {
-		if had, known := a[origin]; known && had >= mark {
+	for origin, mark := range b.All() {
+		if had, known := a.Lookup(origin); known && had >= mark {
 			continue
 		}
 		if !copied {
-			merged, copied = make(storage.Marks, len(b)), true
-			maps.Copy(merged, a)
+			merged, copied = a.Clone(), true
 		}
-		merged[origin] = mark
+		merged.Set(origin, mark)
 	}
 	return merged
 }
@@ -439,7 +429,7 @@ func (pr *protocol) updatePeerState(now time.Time, s *peerStream, st logState) {
 	})
 	lowered := false
 	for _, ost := range s.originStreams {
-		mark := st.marks[ost.origin]
+		mark := st.marks.Of(ost.origin)
 		lowered = lowered || mark < ost.acked.sequence
 		if mark > ost.acked.sequence {
 			s.retry.Reset()

@@ -19,19 +19,19 @@ func (l *memoryLog) OriginState() storage.OriginState { return l.state }
 func (l *memoryLog) RegionsHolding(origin storage.Origin) []string {
 	return l.heard.RegionsHolding(origin)
 }
-func (l *memoryLog) PendingMark(origin storage.Origin) uint64 { return l.ahead[origin] }
+func (l *memoryLog) PendingMark(origin storage.Origin) uint64 { return l.sequencer.Pending.Of(origin) }
 
 // copyOf returns what a copy of a log's folders would hold, whether or not its site is running.
 func (w *world) copyOf(l *memoryLog) *memoryLog {
 	c := &memoryLog{
 		origin: l.origin, own: l.own, entries: slices.Clone(l.entries), first: l.first, expired: l.expired,
-		marks: maps.Clone(l.marks), passed: maps.Clone(l.passed), saved: maps.Clone(l.saved), flaw: l.flaw,
+		marks: l.marks.Clone(), passed: l.passed.Clone(), saved: maps.Clone(l.saved), flaw: l.flaw,
 		members: l.members, sequencer: storage.Sequencer{Clock: l.sequencer.Clock}, unneeded: l.unneeded, lists: l.lists,
 	}
 	if c.members == nil {
 		c.members = w.members
 	}
-	c.ahead, c.heard = maps.Clone(c.marks), maps.Clone(c.saved)
+	c.sequencer.Pending, c.heard = c.marks.Clone(), maps.Clone(c.saved)
 	for _, e := range c.entries {
 		if at, stored := w.audit.storedAt[holding{l, e.Origin, e.Sequence}]; stored {
 			w.audit.storedAt[holding{c, e.Origin, e.Sequence}] = at
@@ -46,7 +46,7 @@ func (w *world) copyOf(l *memoryLog) *memoryLog {
 // putBack stops a site and replaces its log with the copy, which can be used again.
 func (w *world) putBack(s *site) {
 	w.crash(s)
-	if s.log.marks[s.backup.origin] > s.backup.marks[s.backup.origin] || s.log.origin != s.backup.origin {
+	if s.log.marks.Of(s.backup.origin) > s.backup.marks.Of(s.backup.origin) || s.log.origin != s.backup.origin {
 		w.audit.restores++
 	}
 	s.log, s.waiting, s.downUntil = w.copyOf(s.backup), nil, w.now.Add(restoreTime)
@@ -59,7 +59,7 @@ func (w *world) store(s *site, v originDecision) {
 	w.within(s, w.upTo(20*time.Millisecond), func() {
 		switch l := s.log; v {
 		case replaceOrigin:
-			l.own = replaced(l.own, l.marks[l.origin], w.random.Uint64()|1)
+			l.own = replaced(l.own, l.marks.Of(l.origin), w.random.Uint64()|1)
 			l.origin = l.own.Current()
 			w.audit.earlier[l.origin] = l.own[:len(l.own)-1]
 		case recordReused:
@@ -77,11 +77,11 @@ func (w *world) auditNumber(s *site, e *storage.Entry) {
 		if peer.log == nil {
 			continue
 		}
-		if peer.log.marks[e.Origin] >= e.Sequence {
+		if peer.log.marks.Of(e.Origin) >= e.Sequence {
 			w.failf("reuse: %s gives out number %d, which %s holds", s.name, e.Sequence, name)
 		}
 		for _, p := range w.passengers {
-			if p.acked(peer.log)[e.Origin] >= e.Sequence {
+			if p.acked(peer.log).Of(e.Origin) >= e.Sequence {
 				w.failf("acked reuse: %s gives out number %d, which %s takes for acked", s.name, e.Sequence, name)
 			}
 		}
@@ -91,7 +91,7 @@ func (w *world) auditNumber(s *site, e *storage.Entry) {
 // auditOrderOfOrigins checks that a log stores a message only after all that its writer had written before.
 func (w *world) auditOrderOfOrigins(s *site, e *storage.Entry) {
 	for _, earlier := range w.audit.earlier[e.Origin] {
-		if mark := s.log.marks[earlier.Origin]; e.Kind == storage.Message && mark < earlier.Last && !w.mixed {
+		if mark := s.log.marks.Of(earlier.Origin); e.Kind == storage.Message && mark < earlier.Last && !w.mixed {
 			w.failf("overtaking: %s stores entry %d of a later origin of %s, with %d of %d of an earlier", s.name, e.Sequence, e.Origin.Region, mark, earlier.Last)
 		}
 	}
@@ -151,7 +151,7 @@ func TestAnEntryThatIsFetchedAgainSaysWhatItsWriterHeld(t *testing.T) {
 	b.publish(storage.Entry{}, "second")
 	second := b.load().log.Origin()
 	held, err := b.load().ReadForRestore(t.Context(), "a", second, 1, 1)
-	if got := a.load().PrepareRestored(held, second); err != nil || len(got) != 1 || got[0].Seen[first] != 1 {
+	if got := a.load().PrepareRestored(held, second); err != nil || len(got) != 1 || got[0].Seen.Of(first) != 1 {
 		t.Errorf("got %+v and %v", got, err)
 	}
 }

@@ -163,7 +163,7 @@ func (w *world) publish(s *site) {
 	_ = w.append(s, e, func() { // a log refuses only copies
 		claim.Through = l.own.Held(l.marks)
 		if w.audit.remoteAcks > 0 && !e.Local {
-			s.waiting = append(s.waiting, unreceipted{claim, l.origin, l.marks[l.origin]})
+			s.waiting = append(s.waiting, unreceipted{claim, l.origin, l.marks.Of(l.origin)})
 		}
 	})
 }
@@ -278,7 +278,7 @@ func TestSimulationFailsWithoutEachRule(t *testing.T) {
 			st.marks = mergeMarks(st.marks, to.log.heard[from].Marks)
 		}}},
 		{"a stub is no remote ack", "receipt", 1, flaw{claim: func(c *PendingReceipt) { c.ReplicateTo = nil }}},
-		{"a gap is no remote ack", "receipt", 265, flaw{frame: func(_ *world, _ *site, _ string, st *logState) { clear(st.gapEnds) }}},
+		{"a gap is no remote ack", "receipt", 265, flaw{frame: func(_ *world, _ *site, _ string, st *logState) { st.gapEnds = st.gapEnds[:0] }}},
 		{"what has no receipt does not expire", "receipt", 390, flaw{expireUnreceipted: true}},
 		{"an origin goes on only once the peers have confirmed it", "reuse", 0, flaw{trustsOrigin: true}},
 		{"a region's earlier origins are stored first", "overtaking", 2, flaw{offer: dropDependencies(func(o *appendRequest, d dependency) bool {
@@ -291,7 +291,7 @@ func TestSimulationFailsWithoutEachRule(t *testing.T) {
 			return d.from > o.entries[0].Sequence
 		})}},
 		{"what a peer is not owed is no dependency", "stall", 4, flaw{offer: func(w *world, _ *site, o *appendRequest) {
-			for origin, mark := range o.marks {
+			for origin, mark := range o.marks.All() {
 				if len(o.entries) > 0 && origin.Region != o.origin.Region && w.audit.lists[origin] != nil {
 					o.dependencies = slices.Insert(o.dependencies, 0, dependency{from: o.entries[0].Sequence, origin: origin, mark: min(mark, 1)})
 				}

@@ -1,7 +1,6 @@
 package replicator
 
 import (
-	"maps"
 	"slices"
 	"strings"
 	"testing"
@@ -89,7 +88,7 @@ func (u *subscriber) noteCreation(d *desk, index int64) {
 	}
 	start := d.place(index).Through
 	u.began = mergeMarks(u.began, start)
-	u.creations = append(u.creations, creation{d.log, u.site(d.log.origin.Region).peers, maps.Clone(d.log.marks), start})
+	u.creations = append(u.creations, creation{d.log, u.site(d.log.origin.Region).peers, d.log.marks.Clone(), start})
 }
 
 func (u *subscriber) notePassed(d *desk, passed storage.Marks) {
@@ -108,10 +107,10 @@ func (u *subscriber) notePassed(d *desk, passed storage.Marks) {
 func (u *subscriber) auditDiscard(d *desk, e *storage.Entry, mask uint64) {
 	region, epoch, n := d.log.origin.Region, d.progress.State().Epoch, number{e.Origin, e.Sequence}
 	before, sought := u.replays[epoch]
-	replayed, key := sought && e.Sequence > before[e.Origin], regionEpoch{region: region}
+	replayed, key := sought && e.Sequence > before.Of(e.Origin), regionEpoch{region: region}
 	if replayed {
 		key.epoch = epoch
-	} else if u.given[n] || e.Sequence <= u.began[e.Origin] {
+	} else if u.given[n] || e.Sequence <= u.began.Of(e.Origin) {
 		return
 	}
 	for _, a := range u.acks {
@@ -119,7 +118,7 @@ func (u *subscriber) auditDiscard(d *desk, e *storage.Entry, mask uint64) {
 			mask &^= a.mask
 		}
 	}
-	if mask != 0 && e.Sequence > u.passed[key][e.Origin] && e.Sequence > u.unasked[region][e.Origin] {
+	if mask != 0 && e.Sequence > u.passed[key].Of(e.Origin) && e.Sequence > u.unasked[region].Of(e.Origin) {
 		u.failf("discard: %s passes entry %d of %s, which nobody has acked or given up (after a seek before it: %v)", region, e.Sequence, e.Origin.Region, replayed)
 	}
 }
@@ -139,10 +138,10 @@ func (u *subscriber) auditRelease(s *site, d *desk) {
 			maker := u.site(c.log.origin.Region)
 			// A region that has lost its folders may have reported the entry before it made the subscription.
 			reported := slices.ContainsFunc(u.audit.logs, func(l *memoryLog) bool {
-				return l != c.log && l.origin.Region == maker.name && l.marks[e.Origin] >= e.Sequence
+				return l != c.log && l.origin.Region == maker.name && l.marks.Of(e.Origin) >= e.Sequence
 			})
 			if maker.log == c.log && !u.ended[c.log] && !reported && slices.Contains(c.peers, s.name) && slices.Contains(s.peers, maker.name) &&
-				e.Sequence > c.marks[e.Origin] && u.isFor(e, maker.name) {
+				e.Sequence > c.marks.Of(e.Origin) && u.isFor(e, maker.name) {
 				u.failf("release: %s lets entry %d of %s go before it knows of %s's subscription", s.name, e.Sequence, e.Origin.Region, maker.name)
 			}
 		}
@@ -204,7 +203,7 @@ func (u *subscriber) verifyResumes(d *desk, mesh []*desk) {
 			}
 		}
 		for _, c := range u.creations {
-			if c.log == d.log && state.Epoch == (progress.Epoch{}) && e.Sequence > c.start[e.Origin] && state.Start.Beyond(state.Acks).Has(e.Origin, e.Sequence) &&
+			if c.log == d.log && state.Epoch == (progress.Epoch{}) && e.Sequence > c.start.Of(e.Origin) && state.Start.Beyond(state.Acks).Has(e.Origin, e.Sequence) &&
 				!state.Acks.Has(e.Origin, e.Sequence) {
 				u.failf("start: %s made the subscription before entry %d of %s, and does not get it", name, e.Sequence, e.Origin.Region)
 			}
@@ -240,11 +239,11 @@ func (u *subscriber) verifyHolesClose(mesh []*desk) {
 	}
 	for _, d := range mesh {
 		state := d.progress.State()
-		for origin := range d.log.marks {
+		for origin := range d.log.marks.All() {
 			// Acks may stay beyond the marks, for messages that were lost with their region.
-			floor := state.Acks.Floors()[origin]
+			floor := state.Acks.Floors().Of(origin)
 			// So do the holes of a region that has been retired, since it may come back with them.
-			if state.Acks.HasAcksAboveFloor(origin) && slices.Contains(u.members, origin.Region) && !slices.ContainsFunc(mesh, func(d *desk) bool { return d.log.marks[origin] <= floor }) {
+			if state.Acks.HasAcksAboveFloor(origin) && slices.Contains(u.members, origin.Region) && !slices.ContainsFunc(mesh, func(d *desk) bool { return d.log.marks.Of(origin) <= floor }) {
 				u.failf("pinned: %s keeps holes in the acks of %s, which every region has passed", d.log.origin.Region, origin.Region)
 			}
 		}
@@ -326,11 +325,11 @@ func TestSimulationFailsWithoutEachRuleForAcks(t *testing.T) {
 			}
 		}}},
 		{"a floor waits for every region", "discard", 0, ackFlaw{receipt: func(r *progress.Response) {
-			for origin := range r.Passed {
-				r.Passed[origin] += 1000
+			for origin := range r.Passed.All() {
+				r.Passed.Set(origin, r.Passed.Of(origin)+1000)
 			}
 		}}},
-		{"a floor passes what every region has", "pinned", 0, ackFlaw{receipt: func(r *progress.Response) { clear(r.Passed) }}},
+		{"a floor passes what every region has", "pinned", 0, ackFlaw{receipt: func(r *progress.Response) { r.Passed = r.Passed[:0] }}},
 	} {
 		t.Run(c.rule, func(t *testing.T) {
 			t.Parallel()

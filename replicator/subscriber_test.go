@@ -360,7 +360,7 @@ func (u *subscriber) receive(s *site, from string, flight uint64, frame []byte) 
 
 func (u *subscriber) answer(s *site, to string, r progress.Response) {
 	if u.rules.receipt != nil {
-		r.Passed = maps.Clone(r.Passed)
+		r.Passed = r.Passed.Clone()
 		u.rules.receipt(&r)
 	}
 	d, frame := u.desks[s.log], r.Append(nil)

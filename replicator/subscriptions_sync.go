@@ -270,7 +270,7 @@ func (subs *Subscriptions) handleUpdate(ctx context.Context, frame *ackFrame) er
 		return err
 	}
 	subs.recordAcked(theirs.Start, theirs.Acks)
-	if own := subs.topic.log.Origin(); subs.highestAcked()[own] > subs.topic.log.Sequences.Mark(own) {
+	if own := subs.topic.log.Origin(); subs.highestAcked().Of(own) > subs.topic.log.Sequences.Mark(own) {
 		subs.topic.Notify() // the log was restored from a backup
 	}
 	refusal := subs.fitAcks(frame.subscription, theirs)

@@ -191,7 +191,7 @@ func TestDroppingIsNoAckAndPinsNoFloor(t *testing.T) {
 	origin := a.load().log.Origin()
 	for _, r := range []*region{a, b} {
 		regiontest.Eventually(t, "the hole is closed", func() bool {
-			return r.state(func(acks storage.SequenceSet) bool { return acks.Floors()[origin] == 3 })
+			return r.state(func(acks storage.SequenceSet) bool { return acks.Floors().Of(origin) == 3 })
 		})
 		r.wantUnacked("3")
 	}

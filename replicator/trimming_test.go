@@ -1,7 +1,6 @@
 package replicator
 
 import (
-	"maps"
 	"slices"
 	"time"
 
@@ -12,10 +11,10 @@ func (l *memoryLog) OriginLists() storage.OriginLists { return l.lists }
 
 // through returns the numbers that lie before an index.
 func (l *memoryLog) through(index int64) storage.Marks {
-	marks := maps.Clone(l.marks)
+	marks := l.marks.Clone()
 	for _, e := range slices.Backward(l.entries[index:]) {
 		if !e.Local && e.Kind != storage.Gap {
-			marks[e.Origin] = e.Sequence - 1
+			marks.Set(e.Origin, e.Sequence-1)
 		}
 	}
 	return marks
@@ -27,9 +26,9 @@ func (l *memoryLog) RetentionReport() *storage.RetentionReport {
 	}
 	h := &storage.RetentionReport{Unneeded: l.through(l.unneeded), Independent: l.independent}
 	trimmed := l.through(l.first)
-	for _, origin := range slices.SortedFunc(maps.Keys(trimmed), storage.Origin.Compare) {
-		if trimmed[origin] > 0 {
-			h.Missing = append(h.Missing, storage.Span{Origin: origin, First: 1, Last: trimmed[origin]})
+	for _, origin := range trimmed.Origins() {
+		if trimmed.Of(origin) > 0 {
+			h.Missing = append(h.Missing, storage.Span{Origin: origin, First: 1, Last: trimmed.Of(origin)})
 		}
 	}
 	for _, e := range l.entries[l.first:] {
@@ -46,7 +45,7 @@ func (l *memoryLog) segments() (segments []*storage.Segment) {
 	marks := storage.Marks{}
 	for i, e := range l.entries {
 		if !e.Local && (!l.flaw.keepOnlyOwn || e.Origin == l.origin) {
-			marks[e.Origin] = e.Sequence
+			marks.Set(e.Origin, e.Sequence)
 		}
 		if index := int64(i); index >= l.first {
 			s := &storage.Segment{Ledger: index + 1, Start: index, Entries: 1}
@@ -99,7 +98,7 @@ func (w *world) storeLists(s *site, lists storage.OriginLists) {
 // dropped reports whether any log has ever trimmed, expired or skipped an entry.
 func (w *world) dropped(origin storage.Origin, sequence uint64) bool {
 	return slices.ContainsFunc(w.audit.logs, func(l *memoryLog) bool {
-		return l.through(min(max(l.first, l.expired), l.end()))[origin] >= sequence || l.passed[origin] >= sequence
+		return l.through(min(max(l.first, l.expired), l.end())).Of(origin) >= sequence || l.passed.Of(origin) >= sequence
 	})
 }
 
@@ -108,7 +107,7 @@ func (w *world) auditBacklogIsKept(s *site, start int64) {
 	for _, e := range s.log.entries[start:] {
 		// A region that has lost its folders may have given its word before.
 		promised := func(l *memoryLog) bool {
-			return l != s.log && l.origin.Region == s.name && l.through(l.unneeded)[e.Origin] >= e.Sequence
+			return l != s.log && l.origin.Region == s.name && l.through(l.unneeded).Of(e.Origin) >= e.Sequence
 		}
 		for _, peer := range s.peers {
 			peers := w.audit.trimmedAmong[holding{w.site(peer).log, e.Origin, e.Sequence}]

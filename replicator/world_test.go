@@ -176,9 +176,8 @@ type memoryLog struct {
 	// expired is the highest that forfeited has been, which a crash forgets.
 	expired       int64
 	marks, passed storage.Marks
-	// queue is not yet durable, and ahead is where it will bring the marks.
+	// queue is not yet durable.
 	queue     []func()
-	ahead     storage.Marks
 	sequencer storage.Sequencer
 	// heard is lost in a crash, but for what has been saved.
 	heard, saved storage.Peers
@@ -190,9 +189,9 @@ type memoryLog struct {
 	flaw            *flaw
 }
 
-func (l *memoryLog) Mark(origin storage.Origin) uint64 { return l.marks[origin] }
-func (l *memoryLog) Marks() storage.Marks              { return maps.Clone(l.marks) }
-func (l *memoryLog) GapEnds() storage.Marks            { return maps.Clone(l.passed) }
+func (l *memoryLog) Mark(origin storage.Origin) uint64 { return l.marks.Of(origin) }
+func (l *memoryLog) Marks() storage.Marks              { return l.marks.Clone() }
+func (l *memoryLog) GapEnds() storage.Marks            { return l.passed.Clone() }
 func (l *memoryLog) Peer(region string) storage.Peer   { return l.heard[region] }
 func (l *memoryLog) end() int64                        { return int64(len(l.entries)) }
 
@@ -204,7 +203,7 @@ func (l *memoryLog) SetPeer(region string, p storage.Peer) { l.heard[region] = p
 
 // ReadStartAfter is as coarse as a log with ledgers of four entries.
 func (l *memoryLog) ReadStartAfter(origin storage.Origin, mark uint64) int64 {
-	if l.marks[origin] > mark {
+	if l.marks.Of(origin) > mark {
 		for i := l.first; i < l.end(); i++ {
 			if e := &l.entries[i]; e.Origin == origin && e.Sequence > mark {
 				return max(i-i%4, l.first, l.forfeited)
@@ -227,8 +226,8 @@ func (w *world) start(s *site) {
 	}
 	l := s.log
 	l.independent = w.independent
-	l.queue, l.ahead, l.heard, l.forfeited = nil, maps.Clone(l.marks), maps.Clone(l.saved), 0
-	l.sequencer = storage.Sequencer{Stored: l.marks, Pending: l.ahead, Clock: l.sequencer.Clock}
+	l.queue, l.heard, l.forfeited = nil, maps.Clone(l.saved), 0
+	l.sequencer = storage.Sequencer{Stored: &l.marks, Pending: l.marks.Clone(), Clock: l.sequencer.Clock}
 	s.exchange = &protocol{log: l, localList: s.only, random: w.random.Uint64}
 	s.exchange.origin = originCheck{linksDue: w.now.Add(linkWait), keepsOrder: func() bool { return true }, acked: func() (acked storage.Marks) {
 		for _, p := range w.passengers {
@@ -418,7 +417,7 @@ func (w *world) receive(s *site, o *appendRequest) {
 
 func (w *world) sendReport(s *site, to string, r *appendResponse) {
 	if w.flaw.earlyMarks && r.incarnation != 0 {
-		r.marks = s.log.ahead
+		r.marks = s.log.sequencer.Pending
 	}
 	frame := r.encode()
 	w.post(s, to, func(to *site) {
@@ -445,7 +444,7 @@ func (w *world) append(s *site, e storage.Entry, stored func()) error {
 		if err := l.sequencer.AdmitCopy(&e, l.origin, now); err != nil && !errors.Is(err, w.flaw.tolerated) {
 			return err
 		}
-		l.ahead[e.Origin] = e.Sequence // for a refusal that is tolerated
+		l.sequencer.Pending.Set(e.Origin, e.Sequence) // for a refusal that is tolerated
 		if w.flaw.wallClock {
 			l.sequencer.Clock = clock
 		}
@@ -455,10 +454,11 @@ func (w *world) append(s *site, e storage.Entry, stored func()) error {
 		w.auditEntry(s, &e)
 		l.entries = append(l.entries, e)
 		if !e.Local {
-			l.marks[e.Origin] = e.Sequence
+			l.marks.Set(e.Origin, e.Sequence)
 		}
 		if e.Kind == storage.Gap {
-			l.passed[e.Origin], l.retentionReport = e.Sequence, nil
+			l.passed.Set(e.Origin, e.Sequence)
+			l.retentionReport = nil
 		}
 		stored()
 	})

@@ -309,9 +309,9 @@ func (cp *Compactor) spansOnceCompacted(horizon int64) []Span {
 		spans := slices.DeleteFunc(slices.Clone(covered), func(s Span) bool { return s.Origin != o.origin })
 		next := uint64(firstSequence)
 		for _, missing := range o.missing(from) {
-			spans, next = appendSpan(spans, Span{o.origin, next, min(missing.First-1, through[o.origin])}), missing.Last+1
+			spans, next = appendSpan(spans, Span{o.origin, next, min(missing.First-1, through.Of(o.origin))}), missing.Last+1
 		}
-		spans = appendSpan(spans, Span{o.origin, next, through[o.origin]})
+		spans = appendSpan(spans, Span{o.origin, next, through.Of(o.origin)})
 		all = append(all, spans[max(len(spans)-maxMissingSpans, 0):]...)
 	}
 	return all

@@ -332,8 +332,8 @@ func (c *Cursor) drop(below int64, pass func(end int64) (news bool)) {
 		return
 	}
 	skipped := l.summary.sequenceIndex.through(max(below, l.chain.first))
-	for origin, mark := range c.skippedThrough {
-		skipped[origin] = max(skipped[origin], mark)
+	for origin, mark := range c.skippedThrough.All() {
+		skipped.Raise(origin, mark)
 	}
 	c.skippedThrough = skipped
 	if c.replicated != nil {

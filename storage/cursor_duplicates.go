@@ -80,7 +80,7 @@ func (c *Cursor) unackCopies(compacted, replicated bool) (changed bool) {
 	due := roaring64.New()
 	unacked := func(index int64) bool { return !c.acks.Acked(index) }
 	unack := func(index int64) {
-		if origin, number := l.summary.sequenceIndex.numberAt(index); index >= l.chain.first && number > c.skippedThrough[origin] {
+		if origin, number := l.summary.sequenceIndex.numberAt(index); index >= l.chain.first && number > c.skippedThrough.Of(origin) {
 			due.Add(uint64(index))
 		}
 	}

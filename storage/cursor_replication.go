@@ -147,7 +147,7 @@ func (c *Cursor) Consumed() SequenceSet {
 	acked, skipped := c.acks.Clone(), c.skippedThrough
 	c.mu.Unlock()
 	passed := c.log.Sequences.GlobalPositionOf(acked.Floor()).Seen.With(c.sequencesOf(acked))
-	for origin, mark := range skipped {
+	for origin, mark := range skipped.All() {
 		if set := passed.sets[origin]; set != nil {
 			set.Unack(indexRange(firstSequence, int64(mark)+1))
 		}
@@ -206,7 +206,7 @@ func (c *Cursor) onEntryAppended(e *Entry) (expects bool) {
 	} else if remaining := c.earlyAcks.Remaining(e.Origin, e.Sequence); remaining != nil {
 		c.acks.AckPart(e.Index, remaining)
 	}
-	if e.Sequence >= c.lastEarlyAcks[e.Origin] {
+	if e.Sequence >= c.lastEarlyAcks.Of(e.Origin) {
 		delete(c.earlyAcks.sets, e.Origin)
 	}
 	return !c.earlyAcks.Empty()
@@ -221,7 +221,7 @@ func (c *Cursor) ResetAcks(acked SequenceSet) {
 	c.unlockWithLog()
 	// Entries that arrive from here on are not acked until ApplyRemoteAcks says so.
 	var due SequenceSet
-	for origin, trimmed := range v.through(v.first) {
+	for origin, trimmed := range v.through(v.first).All() {
 		due.put(origin, acks.Of(acked.of(origin).Unacked(int64(trimmed)+1, int64(v.forOrigin(origin).mark)+1)))
 	}
 	indexes := v.toIndexes(due, v.first)
@@ -239,7 +239,7 @@ func (c *Cursor) HasBacklogBesides(besides Origin) bool {
 	v, acked := c.log.Sequences.view(), c.acks.Clone()
 	c.unlockWithLog()
 	acked.AckBelow(v.first)
-	acked.Union(v.toIndexes(SequencesThrough(Marks{besides: math.MaxInt64 - 1}), acked.Floor()))
+	acked.Union(v.toIndexes(SequencesThrough(MarkOf(besides, math.MaxInt64-1)), acked.Floor()))
 	return acked.Floor() < v.end
 }
 
@@ -266,8 +266,8 @@ func (c *Cursor) StartPosition() GlobalPosition {
 	floor, skipped := c.acks.Floor(), c.skippedThrough
 	c.mu.Unlock()
 	p, released := c.log.Sequences.GlobalPositionOf(floor), c.log.Sequences.TrimmedThrough()
-	for origin, through := range p.Through {
-		p.Through[origin] = min(through, max(skipped[origin], released[origin]))
+	for origin, through := range p.Through.All() {
+		p.Through.Set(origin, min(through, max(skipped.Of(origin), released.Of(origin))))
 	}
 	return p
 }

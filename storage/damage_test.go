@@ -343,8 +343,8 @@ func TestInferenceNeverReusesANumberAndKeepsEachOriginInOrder(t *testing.T) {
 		for i := range rapid.IntRange(1, 30).Draw(t, "entries") {
 			e := Entry{Local: true}
 			if which := rapid.IntRange(0, 3).Draw(t, "origin"); which < 3 {
-				marks[origins[which]]++
-				e = Entry{Origin: origins[which], Sequence: marks[origins[which]]}
+				marks.Set(origins[which], marks.Of(origins[which])+1)
+				e = Entry{Origin: origins[which], Sequence: marks.Of(origins[which])}
 			}
 			original = append(original, e)
 			if rapid.Bool().Draw(t, "lost") {
@@ -360,16 +360,16 @@ func TestInferenceNeverReusesANumberAndKeepsEachOriginInOrder(t *testing.T) {
 		reached := Marks{}
 		for i, e := range run {
 			if !e.Local {
-				reached[e.Origin]++
-				if e.Sequence != reached[e.Origin] {
-					t.Fatalf("entry %d has number %d, where %d is due", i, e.Sequence, reached[e.Origin])
+				reached.Set(e.Origin, reached.Of(e.Origin)+1)
+				if e.Sequence != reached.Of(e.Origin) {
+					t.Fatalf("entry %d has number %d, where %d is due", i, e.Sequence, reached.Of(e.Origin))
 				}
 			}
 			if exact && len(unknown) > 1 && (e.Origin != original[i].Origin || e.Sequence != original[i].Sequence) {
 				t.Fatalf("entry %d is said to be %+v for certain, and was %+v", i, e, original[i])
 			}
 		}
-		if len(passed) > 0 || reached[origins[0]] < marks[origins[0]] || reached[origins[1]] > marks[origins[1]] {
+		if len(passed) > 0 || reached.Of(origins[0]) < marks.Of(origins[0]) || reached.Of(origins[1]) > marks.Of(origins[1]) {
 			t.Fatalf("the marks were %v, and are %v after passing over %v", marks, reached, passed)
 		}
 	})

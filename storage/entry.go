@@ -41,9 +41,6 @@ type Origin struct {
 	Incarnation uint64
 }
 
-// Marks holds the highest sequence number of each origin that a log has.
-type Marks map[Origin]uint64
-
 // Entry is one record of a log.
 type Entry struct {
 	// Index counts the log's entries from zero, across ledgers. The log sets it and Position.
@@ -263,28 +260,11 @@ func (o Origin) append(dst []byte) []byte {
 }
 
 func readOrigin(fields *stored.Fields) Origin {
-	o := Origin{Region: fields.Text()}
+	o := Origin{Region: fields.Name()}
 	if incarnation := fields.Take(8); incarnation != nil {
 		o.Incarnation = binary.BigEndian.Uint64(incarnation)
 	}
 	return o
-}
-
-func (m Marks) append(dst []byte) []byte {
-	dst = stored.AppendInt(dst, int64(len(m)))
-	for origin, mark := range m {
-		dst = binary.AppendUvarint(origin.append(dst), mark)
-	}
-	return dst
-}
-
-func readMarks(fields *stored.Fields) Marks {
-	marks := Marks{}
-	for range fields.Count() {
-		origin := readOrigin(fields)
-		marks[origin] = fields.Uint()
-	}
-	return marks
 }
 
 func (e *Entry) setTime() {

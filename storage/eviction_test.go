@@ -35,7 +35,7 @@ func TestEvictionTakesOnlyWhatNobodyHasAClaimOn(t *testing.T) {
 	wantFirst(t, l, 0, "once its last subscription is removed")
 
 	l.Replication.SetPeers([]string{"east"})
-	l.Replication.SetPeer("east", Peer{Marks: Marks{l.Origin(): 25}})
+	l.Replication.SetPeer("east", Peer{Marks: MarkOf(l.Origin(), 25)})
 	evictAll(20, "with a peer at 25")
 	l.Replication.SetPeers(nil)
 

@@ -48,8 +48,8 @@ func FuzzSnapshot(f *testing.F) {
 	for _, e := range fuzzedEntries() {
 		s.add(&e, fuzzedOrigin)
 	}
-	f.Add(encodeSnapshot(&s, Peers{"us": {Incarnation: 1, Marks: Marks{fuzzedOrigin: 2}, LocalReplicationList: []string{"eu"}, RetentionReport: &RetentionReport{
-		Unneeded: Marks{fuzzedOrigin: 1}, Missing: []Span{{fuzzedOrigin, 1, 1}},
+	f.Add(encodeSnapshot(&s, Peers{"us": {Incarnation: 1, Marks: MarkOf(fuzzedOrigin, 2), LocalReplicationList: []string{"eu"}, RetentionReport: &RetentionReport{
+		Unneeded: MarkOf(fuzzedOrigin, 1), Missing: []Span{{fuzzedOrigin, 1, 1}},
 	}}}))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		var peers Peers
@@ -79,7 +79,7 @@ func FuzzCursor(f *testing.F) {
 	set := acks.From(2)
 	set.Ack(9)
 	set.AckPart(5, []uint64{6})
-	f.Add(append(Marks{fuzzedOrigin: 3}.append(stored.AppendBytes(nil, set.Whole())), 1, 2, 'h', 'i'))
+	f.Add(append(MarkOf(fuzzedOrigin, 3).append(stored.AppendBytes(nil, set.Whole())), 1, 2, 'h', 'i'))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		read := func(data []byte) (*Cursor, error) {
 			c := &Cursor{}

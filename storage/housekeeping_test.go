@@ -36,9 +36,9 @@ func TestTrimmingWaitsForCursorsAndPeers(t *testing.T) {
 	l.Trimmer.SetRetention(Retention{})
 	wantFirst(t, l, 0, "before it knows its peers")
 	l.Replication.SetPeers([]string{"east", "west"})
-	l.Replication.SetPeer("east", Peer{Marks: Marks{l.Origin(): 100}})
+	l.Replication.SetPeer("east", Peer{Marks: MarkOf(l.Origin(), 100)})
 	wantFirst(t, l, 0, "with a peer that has not reported")
-	l.Replication.SetPeer("west", Peer{Marks: Marks{l.Origin(): 29}})
+	l.Replication.SetPeer("west", Peer{Marks: MarkOf(l.Origin(), 29)})
 	wantFirst(t, l, 20, "with a peer at 29")
 	if after := l.Replication.ReadStartAfter(l.Origin(), 30); after != 30 {
 		t.Errorf("the entries above 30 start at %d", after)

@@ -191,7 +191,7 @@ func TestCopiesAreTakenOnceAndInOrder(t *testing.T) {
 	crash(l)
 	l = openLog(t, s)
 	wantOutcomes(t, appendAll(l, copied(Message, 10)), ErrDuplicate)
-	if want := (Marks{far: 10, l.Origin(): 1}); !maps.Equal(l.Sequences.Marks(), want) || l.Replication.Skipped()["far"] != 6 {
+	if want := (map[Origin]uint64{far: 10, l.Origin(): 1}); !maps.Equal(maps.Collect(l.Sequences.Marks().All()), want) || l.Replication.Skipped()["far"] != 6 {
 		t.Errorf("the marks are %v with %d skipped, want %v with 6", l.Sequences.Marks(), l.Replication.Skipped()["far"], want)
 	}
 	last, _ := l.LastMessage()

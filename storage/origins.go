@@ -90,7 +90,7 @@ func (og *Origins) load() {
 func (og *Origins) forgetTrimmed() {
 	region, released := og.current().Region, og.sequences.TrimmedThrough()
 	og.amend(func(h *headRecord) {
-		for len(h.Earlier) > 0 && released[Origin{Region: region, Incarnation: h.Earlier[0].Incarnation}] >= h.Earlier[0].Last {
+		for len(h.Earlier) > 0 && released.Of(Origin{Region: region, Incarnation: h.Earlier[0].Incarnation}) >= h.Earlier[0].Last {
 			h.Earlier = h.Earlier[1:]
 		}
 	})
@@ -255,7 +255,7 @@ func (own OwnOrigins) Count(origin Origin, number uint64) (count uint64, is bool
 // Held returns how many of the log's own entries, from the first on, some marks cover.
 func (own OwnOrigins) Held(marks Marks) (count uint64) {
 	for _, o := range own {
-		if mark := marks[o.Origin]; mark < o.Last {
+		if mark := marks.Of(o.Origin); mark < o.Last {
 			return count + mark
 		}
 		count += o.Last
@@ -266,7 +266,7 @@ func (own OwnOrigins) Held(marks Marks) (count uint64) {
 // Highest returns the count up to the latest of the log's own entries that some marks name.
 func (own OwnOrigins) Highest(marks Marks) (count uint64) {
 	for _, o := range slices.Backward(own) {
-		if mark := marks[o.Origin]; mark > 0 {
+		if mark := marks.Of(o.Origin); mark > 0 {
 			count, _ = own.Count(o.Origin, mark)
 			break
 		}

@@ -375,8 +375,8 @@ func (dd *Duplicates) retriedRun(name string) *producerRun {
 		if own == nil || len(peers.Regions) == 0 {
 			return nil
 		}
-		written := dd.summary.sequenceIndex.through(max(own.last+1, dd.chain.first))[own.origin]
-		if slices.ContainsFunc(peers.Regions, func(peer string) bool { return peers.Reports[peer].Marks[own.origin] < written }) {
+		written := dd.summary.sequenceIndex.through(max(own.last+1, dd.chain.first)).Of(own.origin)
+		if slices.ContainsFunc(peers.Regions, func(peer string) bool { return peers.Reports[peer].Marks.Of(own.origin) < written }) {
 			return nil
 		}
 		latest = own

@@ -105,8 +105,8 @@ func (rp *Replication) Stability(horizon int64, highest map[Origin]Rank) *Causal
 	before := rp.summary.sequenceIndex.through(max(horizon, rp.chain.first))
 	s := &CausalStability{confirmed: Marks{}, highest: highest, before: before, seen: map[Origin]Marks{}}
 	await := func(marks Marks) {
-		for origin, mark := range marks {
-			if mark > before[origin] && origin != rp.origins.current() && rp.shouldReplicate(rp.origins.current().Region, origin) && !slices.Contains(s.outstanding, origin) {
+		for origin, mark := range marks.All() {
+			if mark > before.Of(origin) && origin != rp.origins.current() && rp.shouldReplicate(rp.origins.current().Region, origin) && !slices.Contains(s.outstanding, origin) {
 				s.outstanding = append(s.outstanding, origin)
 			}
 		}
@@ -115,9 +115,9 @@ func (rp *Replication) Stability(horizon int64, highest map[Origin]Rank) *Causal
 	for _, region := range rp.regions {
 		theirs := rp.reports[region].Marks
 		await(theirs)
-		for origin := range rp.summary.marks {
-			if lowest, found := s.confirmed[origin]; rp.shouldReplicate(region, origin) && (!found || theirs[origin] < lowest) {
-				s.confirmed[origin] = theirs[origin]
+		for origin := range rp.summary.marks.All() {
+			if lowest, found := s.confirmed.Lookup(origin); rp.shouldReplicate(region, origin) && (!found || theirs.Of(origin) < lowest) {
+				s.confirmed.Set(origin, theirs.Of(origin))
 			}
 		}
 	}
@@ -129,7 +129,7 @@ func (s *CausalStability) Stable(e *Entry) bool {
 	if e.Stamp == 0 {
 		return true
 	}
-	if mark, owed := s.confirmed[e.Origin]; owed && mark < e.Sequence {
+	if mark, owed := s.confirmed.Lookup(e.Origin); owed && mark < e.Sequence {
 		return false
 	}
 	return !slices.ContainsFunc(s.outstanding, func(origin Origin) bool { return s.highest[origin].Compare(e.Rank()) < 0 })
@@ -141,7 +141,7 @@ func (s *CausalStability) BeyondResend(ctx context.Context, log *Log, e *Entry) 
 	if e.Producer == "" || e.Stamp == 0 || e.Local {
 		return true, nil // no resend of it is recognised
 	}
-	if mark, owed := s.confirmed[e.Origin]; owed && mark < e.Sequence {
+	if mark, owed := s.confirmed.Lookup(e.Origin); owed && mark < e.Sequence {
 		return false, nil
 	}
 	for _, origin := range s.outstanding {
@@ -149,15 +149,15 @@ func (s *CausalStability) BeyondResend(ctx context.Context, log *Log, e *Entry) 
 			continue
 		}
 		seen, known := s.seen[origin]
-		if !known && s.before[origin] > 0 {
+		if !known && s.before.Of(origin) > 0 {
 			var err error
-			seen, err = log.SeenBy(ctx, log.Sequences.IndexAfter(origin, s.before[origin]-1))
+			seen, err = log.SeenBy(ctx, log.Sequences.IndexAfter(origin, s.before.Of(origin)-1))
 			if err != nil {
 				return false, err
 			}
 			s.seen[origin] = seen
 		}
-		if seen[e.Origin] < e.Sequence {
+		if seen.Of(e.Origin) < e.Sequence {
 			return false, nil
 		}
 	}

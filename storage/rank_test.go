@@ -1,7 +1,6 @@
 package storage
 
 import (
-	"maps"
 	"testing"
 	"time"
 )
@@ -44,8 +43,8 @@ func TestEntriesTellWhatTheirWriterHeld(t *testing.T) {
 	held := Marks{}
 	for i := range 3 * seenInterval {
 		if origin := map[int]Origin{0: a, 1: b, 5: b, 100: b}[i]; origin != (Origin{}) {
-			held[origin]++
-			highest = add(Entry{Origin: origin, Sequence: held[origin], Stamp: time.Now().Add(time.Duration(i+1) * time.Hour).UnixMilli()}).Stamp
+			held.Set(origin, held.Of(origin)+1)
+			highest = add(Entry{Origin: origin, Sequence: held.Of(origin), Stamp: time.Now().Add(time.Duration(i+1) * time.Hour).UnixMilli()}).Stamp
 		}
 		if i == 101 {
 			must(t, log.Close(t.Context()))
@@ -54,7 +53,7 @@ func TestEntriesTellWhatTheirWriterHeld(t *testing.T) {
 		e := add(Entry{})
 		seen, err := log.SeenBy(t.Context(), e.Index)
 		must(t, err)
-		if !maps.Equal(seen, held) || e.Stamp <= highest {
+		if !seen.Equal(held) || e.Stamp <= highest {
 			t.Fatalf("entry %d has seen %v of %v, and has the stamp %d after %d", e.Sequence, seen, held, e.Stamp, highest)
 		}
 	}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"maps"
 	"slices"
 
 	"github.com/RoaringBitmap/roaring/v2/roaring64"
@@ -46,7 +45,7 @@ func (l *Log) replay(ctx context.Context) error {
 		}
 	}
 	// An origin whose numbers are known to be reused is about to be replaced anyway.
-	if (r.renew || !r.marksKnown && l.summary.marks[l.Origins.current()] == 0) && !l.Origins.OriginState().Reused.Pending() {
+	if (r.renew || !r.marksKnown && l.summary.marks.Of(l.Origins.current()) == 0) && !l.Origins.OriginState().Reused.Pending() {
 		// Peers would drop new entries under those numbers as duplicates. They send back what they have of the old origin.
 		if err := l.Origins.Replace(ctx); err != nil {
 			return err
@@ -135,7 +134,7 @@ func (r *replay) segment(ctx context.Context, s *Segment) error {
 		n := sequenceInference{run: run, unknown: unknown, before: l.summary.marks, after: after, own: l.Origins.current(), marksKnown: r.marksKnown}
 		exact, passed := n.number()
 		r.add(run)
-		for origin, number := range passed {
+		for origin, number := range passed.All() {
 			l.summary.recordGap(origin, number, l.Origins.current())
 		}
 		if !exact {
@@ -144,8 +143,8 @@ func (r *replay) segment(ctx context.Context, s *Segment) error {
 			}
 		}
 	}
-	for origin, mark := range after {
-		if mark > l.summary.marks[origin] {
+	for origin, mark := range after.All() {
+		if mark > l.summary.marks.Of(origin) {
 			l.summary.recordGap(origin, mark, l.Origins.current())
 		}
 	}
@@ -182,15 +181,15 @@ func (r *replay) forgetPartialAcks(ctx context.Context, run []Entry, unknown []i
 
 // recordGap records that the log has gone past a sequence number of an origin without holding its message.
 func (s *summary) recordGap(origin Origin, number uint64, own Origin) {
-	if number > s.marks[origin] {
-		s.marks[origin] = number
+	if number > s.marks.Of(origin) {
+		s.marks.Set(origin, number)
 		s.sequenceIndex.add(&Entry{Kind: Gap, Origin: origin, Sequence: number})
 	}
 	if entries := s.sequenceIndex.forOrigin(origin); entries != nil {
 		entries.lastWithoutMessage = max(entries.lastWithoutMessage, number)
 	}
 	if origin != own {
-		s.gapEnds[origin] = max(s.gapEnds[origin], number)
+		s.gapEnds.Raise(origin, number)
 	}
 }
 
@@ -216,21 +215,21 @@ type missingSequences struct {
 // number reports whether it has given each entry the only number that it can have had. passed has
 // numbers that fit nowhere, since they were in a gap.
 func (n sequenceInference) number() (exact bool, passed Marks) {
-	marks, since := Marks{}, map[Origin]int{}
-	maps.Copy(marks, n.before)
+	marks, since := n.before.Clone(), map[Origin]int{}
 	var omissions []missingSequences
 	reach := func(origin Origin, number uint64, place int) {
-		if mark, met := marks[origin]; number > mark && (met || n.marksKnown) {
+		if mark, met := marks.Lookup(origin); number > mark && (met || n.marksKnown) {
 			omissions = append(omissions, missingSequences{origin, mark + 1, number, since[origin], place})
 		}
 	}
 	for i := range n.run {
 		if e := &n.run[i]; !e.Local {
 			reach(e.Origin, cmp.Or(e.GapStart, e.Sequence)-1, i)
-			marks[e.Origin], since[e.Origin] = e.Sequence, i+1
+			marks.Set(e.Origin, e.Sequence)
+			since[e.Origin] = i + 1
 		}
 	}
-	for origin, mark := range n.after {
+	for origin, mark := range n.after.All() {
 		reach(origin, mark, len(n.run))
 	}
 	// If there is any way to fit them all, it is found by placing first those that must come soonest.
@@ -239,7 +238,7 @@ func (n sequenceInference) number() (exact bool, passed Marks) {
 	for _, o := range omissions {
 		free := n.free(o.from, o.to)
 		if o.last-o.first >= uint64(len(free)) {
-			passed[o.origin] = o.last
+			passed.Set(o.origin, o.last)
 			continue
 		}
 		count := int(o.last-o.first) + 1
@@ -248,7 +247,7 @@ func (n sequenceInference) number() (exact bool, passed Marks) {
 	}
 	// No later entry shows how far the log's own numbers went, and a peer may hold any of them. So each
 	// that can have been given stays taken. Another origin's are safe to forget: its region sends them again.
-	if mark, met := marks[n.own]; n.after == nil && (met || n.marksKnown) {
+	if mark, met := marks.Lookup(n.own); n.after == nil && (met || n.marksKnown) {
 		n.give(n.free(since[n.own], len(n.run)), n.own, mark+1)
 	}
 	return len(n.unknown) == 1 || len(origins) == 1 && placed == len(n.unknown), passed

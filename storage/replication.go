@@ -6,7 +6,6 @@ import (
 	"encoding/binary"
 	"encoding/json"
 	"fmt"
-	"maps"
 	"slices"
 	"sort"
 	"sync/atomic"
@@ -47,7 +46,7 @@ func (ps Peers) ShouldReplicate(region string, origin Origin) bool {
 
 func (ps Peers) RegionsHolding(origin Origin) (regions []string) {
 	for region, p := range ps {
-		if p.Marks[origin] > 0 {
+		if p.Marks.Of(origin) > 0 {
 			regions = append(regions, region)
 		}
 	}
@@ -56,8 +55,8 @@ func (ps Peers) RegionsHolding(origin Origin) (regions []string) {
 
 // Holds reports whether a region is known to hold all that should be replicated to it, up to some marks.
 func (ps Peers) Holds(region string, marks Marks) bool {
-	for origin, mark := range marks {
-		if ps[region].Marks[origin] < mark && ps.ShouldReplicate(region, origin) {
+	for origin, mark := range marks.All() {
+		if ps[region].Marks.Of(origin) < mark && ps.ShouldReplicate(region, origin) {
 			return false
 		}
 	}
@@ -130,7 +129,7 @@ func (rp *Replication) SetPeer(region string, p Peer) {
 	defer rp.mu.Unlock()
 	before := rp.reports[region]
 	sameList := slices.Equal(before.LocalReplicationList, p.LocalReplicationList)
-	if sameList && before.Incarnation == p.Incarnation && maps.Equal(before.Marks, p.Marks) && before.RetentionReport.Equal(p.RetentionReport) {
+	if sameList && before.Incarnation == p.Incarnation && before.Marks.Equal(p.Marks) && before.RetentionReport.Equal(p.RetentionReport) {
 		return
 	}
 	setKey(&rp.reports, region, p)
@@ -179,7 +178,7 @@ func (rp *Replication) Skipped() map[string]uint64 {
 	rp.mu.Lock()
 	defer rp.mu.Unlock()
 	counts := map[string]uint64{}
-	for origin, skipped := range rp.summary.skipped {
+	for origin, skipped := range rp.summary.skipped.All() {
 		counts[origin.Region] += skipped
 	}
 	if missing := rp.origins.OriginState().Reused.Missing(); missing > 0 {
@@ -197,11 +196,11 @@ func (rp *Replication) ReadStartAfter(origin Origin, mark uint64) int64 {
 }
 
 func (rp *Replication) readStartAfter(origin Origin, mark uint64) int64 {
-	if rp.summary.marks[origin] <= mark {
+	if rp.summary.marks.Of(origin) <= mark {
 		return rp.chain.end
 	}
 	segments := rp.chain.segments
-	i := sort.Search(len(segments), func(i int) bool { return !segments[i].Sealed || segments[i].marks()[origin] > mark })
+	i := sort.Search(len(segments), func(i int) bool { return !segments[i].Sealed || segments[i].marks().Of(origin) > mark })
 	if i == len(segments) {
 		return rp.chain.end
 	}
@@ -218,9 +217,9 @@ func (rp *Replication) FirstUnreplicated() int64 {
 func (rp *Replication) firstUnreplicated() int64 {
 	index := rp.chain.end
 	for _, region := range rp.regions {
-		for origin := range rp.summary.marks {
+		for origin := range rp.summary.marks.All() {
 			if rp.shouldReplicate(region, origin) {
-				index = min(index, rp.readStartAfter(origin, rp.reports[region].Marks[origin]))
+				index = min(index, rp.readStartAfter(origin, rp.reports[region].Marks.Of(origin)))
 			}
 		}
 	}
@@ -250,10 +249,10 @@ func (rp *Replication) HeldByPeers() Marks {
 	rp.mu.Lock()
 	defer rp.mu.Unlock()
 	held := Marks{}
-	for origin := range rp.summary.marks {
+	for origin := range rp.summary.marks.All() {
 		for _, p := range rp.reports {
-			if least, known := held[origin]; p.Incarnation != 0 && (!known || p.Marks[origin] < least) {
-				held[origin] = p.Marks[origin]
+			if least, known := held.Lookup(origin); p.Incarnation != 0 && (!known || p.Marks.Of(origin) < least) {
+				held.Set(origin, p.Marks.Of(origin))
 			}
 		}
 	}
@@ -282,8 +281,7 @@ func (lists OriginLists) Allow(region string, origin Origin) bool {
 // Narrow returns those of some marks whose entries a region may get.
 func (lists OriginLists) Narrow(region string, marks Marks) Marks {
 	if len(lists) > 0 {
-		marks = maps.Clone(marks)
-		maps.DeleteFunc(marks, func(origin Origin, _ uint64) bool { return !lists.Allow(region, origin) })
+		return marks.Without(func(origin Origin, _ uint64) bool { return !lists.Allow(region, origin) })
 	}
 	return marks
 }

@@ -2,7 +2,6 @@ package storage
 
 import (
 	"encoding/binary"
-	"maps"
 	"slices"
 	"time"
 
@@ -144,8 +143,8 @@ func (v *PeerView) mayNeed(marks Marks) bool {
 		if p.RetentionReport == nil || p.RetentionReport.Independent || p.LocalReplicationList != nil && !slices.Contains(p.LocalReplicationList, v.Self) {
 			return false
 		}
-		for origin, mark := range v.Lists.Narrow(region, marks) {
-			if p.RetentionReport.Unneeded[origin] < mark && (origin.Region == region || v.Reports.ShouldReplicate(region, origin)) {
+		for origin, mark := range v.Lists.Narrow(region, marks).All() {
+			if p.RetentionReport.Unneeded.Of(origin) < mark && (origin.Region == region || v.Reports.ShouldReplicate(region, origin)) {
 				return true
 			}
 		}
@@ -186,7 +185,7 @@ type Span struct {
 // Equal reports whether two reports, either of which may be nil, say the same.
 func (h *RetentionReport) Equal(other *RetentionReport) bool {
 	return h == other || h != nil && other != nil &&
-		h.Independent == other.Independent && maps.Equal(h.Unneeded, other.Unneeded) &&
+		h.Independent == other.Independent && h.Unneeded.Equal(other.Unneeded) &&
 		slices.Equal(h.Missing, other.Missing) && slices.Equal(h.Compacted, other.Compacted)
 }
 
@@ -245,12 +244,12 @@ func (tr *Trimmer) RetentionReport() *RetentionReport {
 	tr.mu.Lock()
 	defer tr.mu.Unlock()
 	basis := retentionReportBasis{first: tr.chain.first, declared: tr.declared, independent: tr.retention.Independent, compacted: tr.chain.compacted.Load()}
-	for _, passed := range tr.summary.gapEnds {
+	for _, passed := range tr.summary.gapEnds.All() {
 		basis.skipped += passed
 	}
 	if tr.retentionReport == nil || basis != tr.retentionReportBasis {
 		h := &RetentionReport{Unneeded: tr.summary.sequenceIndex.through(max(basis.first, basis.declared)), Independent: basis.independent}
-		maps.DeleteFunc(h.Unneeded, func(_ Origin, mark uint64) bool { return mark == 0 })
+		h.Unneeded = h.Unneeded.Without(func(_ Origin, mark uint64) bool { return mark == 0 })
 		for i := range tr.summary.sequenceIndex {
 			h.Missing = append(h.Missing, tr.summary.sequenceIndex[i].missing(basis.first)...)
 		}

@@ -10,17 +10,17 @@ func TestALogKeepsWhatAPeerKeeps(t *testing.T) {
 	s, l := tenLedgers(t, quickTiming)
 	origin := l.Origin()
 	hear := func(h RetentionReport) {
-		l.Replication.SetPeer("east", Peer{Incarnation: 1, Marks: Marks{origin: 100}, RetentionReport: &h})
+		l.Replication.SetPeer("east", Peer{Incarnation: 1, Marks: MarkOf(origin, 100), RetentionReport: &h})
 	}
 	open := func() {
 		l.Replication.SetPeers([]string{"east"})
 		l.Trimmer.SetRetention(Retention{})
 	}
 	newCursor(t, l, "sub").AckThrough(74)
-	hear(RetentionReport{Unneeded: Marks{origin: 25}})
+	hear(RetentionReport{Unneeded: MarkOf(origin, 25)})
 	open()
 	wantFirst(t, l, 20, "with a peer that is done with 25")
-	if h := l.Trimmer.RetentionReport(); h.Unneeded[origin] != 70 || !slices.Equal(h.Missing, []Span{{origin, 1, 20}}) {
+	if h := l.Trimmer.RetentionReport(); h.Unneeded.Of(origin) != 70 || !slices.Equal(h.Missing, []Span{{origin, 1, 20}}) {
 		t.Fatalf("it tells %+v", h)
 	}
 
@@ -57,7 +57,7 @@ func TestSurvivorsOfCompactionAreNeverUnneeded(t *testing.T) {
 	wantFirst(t, l, 0, "with a peer that keeps all")
 	c, err := l.Compacted().NewCursor(t.Context(), "sub", 0, true)
 	must(t, err)
-	if c.Floor() != 5 || l.Trimmer.RetentionReport().Unneeded[l.Origin()] != 100 {
+	if c.Floor() != 5 || l.Trimmer.RetentionReport().Unneeded.Of(l.Origin()) != 100 {
 		t.Errorf("a subscription starts at %d, and the log tells %+v", c.Floor(), l.Trimmer.RetentionReport())
 	}
 }

@@ -189,10 +189,10 @@ func (n sequenceIndex) forget(first int64, c *compactedLedger) {
 // through returns, for each origin, the sequence number just before that of its first entry from an index on. If it
 // has no such entry, that is its mark.
 func (n sequenceIndex) through(index int64) Marks {
-	marks := make(Marks, len(n))
+	marks := make(Marks, 0, len(n))
 	for i := range n {
 		_, next := n[i].around(index)
-		marks[n[i].origin] = next - 1
+		marks.Set(n[i].origin, next-1)
 	}
 	return marks
 }

@@ -21,13 +21,14 @@ func drawLog(t *rapid.T) (entries []Entry, n sequenceIndex) {
 		e.Local = e.Kind == Message && rapid.IntRange(0, 4).Draw(t, "local") == 0
 		length := rapid.SampledFrom([]int{1, 1, 2, 63, 64, 500, extentSpan + 1}).Draw(t, "length")
 		if e.Kind == Gap {
-			marks[e.Origin], length = marks[e.Origin]+uint64(length), 1
+			marks.Set(e.Origin, marks.Of(e.Origin)+uint64(length))
+			length = 1
 		}
 		for range length {
 			e.Index = int64(len(entries))
 			if !e.Local {
-				marks[e.Origin]++
-				e.Sequence = marks[e.Origin]
+				marks.Set(e.Origin, marks.Of(e.Origin)+1)
+				e.Sequence = marks.Of(e.Origin)
 				n.add(&e)
 			}
 			entries = append(entries, e)
@@ -75,7 +76,7 @@ func TestSequenceIndexAgreesWithTheEntries(t *testing.T) {
 			if numbers.Has(e.Origin, e.Sequence) != acked || !slices.Equal(numbers.Remaining(e.Origin, e.Sequence), remaining) {
 				t.Fatalf("entry %+v has the wrong number", e)
 			}
-			if e.Kind != Gap && (e.Sequence <= through[e.Origin]) != (e.Index < first) {
+			if e.Kind != Gap && (e.Sequence <= through.Of(e.Origin)) != (e.Index < first) {
 				t.Fatalf("entry %+v is on the wrong side of %v", e, through)
 			}
 		}

@@ -18,7 +18,7 @@ const firstSequence = 1
 
 // SequencesThrough returns every number up to some marks.
 func SequencesThrough(marks Marks) (n SequenceSet) {
-	for origin, mark := range marks {
+	for origin, mark := range marks.All() {
 		n.Add(origin, firstSequence, mark)
 	}
 	return n
@@ -79,16 +79,16 @@ func (n SequenceSet) Remaining(origin Origin, number uint64) []uint64 {
 func (n SequenceSet) Floors() Marks {
 	floors := Marks{}
 	for origin, set := range n.sets {
-		floors[origin] = uint64(set.Floor() - 1)
+		floors.Set(origin, uint64(set.Floor()-1))
 	}
 	return floors
 }
 
 // Highest returns the last number of each origin that the set has any part of.
 func (n SequenceSet) Highest() Marks {
-	highest := make(Marks, len(n.sets))
+	highest := make(Marks, 0, len(n.sets))
 	for origin, set := range n.sets {
-		highest[origin] = uint64(set.Last())
+		highest.Set(origin, uint64(set.Last()))
 	}
 	return highest
 }

@@ -3,7 +3,6 @@ package storage
 import (
 	"context"
 	"fmt"
-	"maps"
 	"math/bits"
 	"sort"
 	"time"
@@ -20,8 +19,8 @@ type Sequences struct {
 }
 
 func (sq *Sequences) sequencer() *Sequencer {
-	if sq.pending.Pending == nil {
-		sq.pending = Sequencer{Stored: sq.summary.marks, Pending: Marks{}, Clock: sq.summary.clock}
+	if sq.pending.Stored == nil {
+		sq.pending = Sequencer{Stored: &sq.summary.marks, Clock: sq.summary.clock}
 	}
 	return &sq.pending
 }
@@ -33,27 +32,27 @@ func (sq *Sequences) forgetPending() { sq.pending = Sequencer{} }
 func (sq *Sequences) PendingMark(origin Origin) uint64 {
 	sq.mu.Lock()
 	defer sq.mu.Unlock()
-	return max(sq.pending.Pending[origin], sq.summary.marks[origin])
+	return max(sq.pending.Pending.Of(origin), sq.summary.marks.Of(origin))
 }
 
 // Mark returns the highest sequence number of an origin that is durable in this log.
 func (sq *Sequences) Mark(origin Origin) uint64 {
 	sq.mu.Lock()
 	defer sq.mu.Unlock()
-	return sq.summary.marks[origin]
+	return sq.summary.marks.Of(origin)
 }
 
 func (sq *Sequences) Marks() Marks {
 	sq.mu.Lock()
 	defer sq.mu.Unlock()
-	return maps.Clone(sq.summary.marks)
+	return sq.summary.marks.Clone()
 }
 
 // GapEnds returns the last sequence number of each origin's last gap.
 func (sq *Sequences) GapEnds() Marks {
 	sq.mu.Lock()
 	defer sq.mu.Unlock()
-	return maps.Clone(sq.summary.gapEnds)
+	return sq.summary.gapEnds.Clone()
 }
 
 // MarksBefore returns how far the log had each origin before an index, or a little more: numbers that it
@@ -103,7 +102,7 @@ func (sq *Sequences) GlobalPositionOf(index int64) GlobalPosition {
 
 	p := GlobalPosition{Through: v.through(index), Seen: v.toSequences(messages, v.first)}
 	// Of what is trimmed, only the last number that came without its message is remembered.
-	for origin, trimmed := range v.through(v.first) {
+	for origin, trimmed := range v.through(v.first).All() {
 		p.Seen.Add(origin, v.forOrigin(origin).lastWithoutMessage+1, trimmed)
 	}
 	return p
@@ -225,19 +224,20 @@ func (x *sequenceExtent) end() int64 { return x.nth(x.count-1) + 1 }
 // earlier one. It does no I/O and reads no clock, so the simulation of replication runs it too.
 type Sequencer struct {
 	// Stored are the log's marks, which it only reads, and Pending those of the entries that it has admitted.
-	Stored, Pending Marks
-	Clock           Clock
+	Stored  *Marks
+	Pending Marks
+	Clock   Clock
 	// changed has the marks of other origins that have moved since the log's last own entry. It is all that the next
 	// one has to tell if continues says that this Sequencer has numbered that one.
 	changed   Marks
 	continues bool
 }
 
-func (s *Sequencer) mark(origin Origin) uint64 { return max(s.Pending[origin], s.Stored[origin]) }
+func (s *Sequencer) mark(origin Origin) uint64 { return max(s.Pending.Of(origin), s.Stored.Of(origin)) }
 
 // Reached reports whether the next entry would be stored after some marks.
 func (s *Sequencer) Reached(marks Marks) bool {
-	for origin, mark := range marks {
+	for origin, mark := range marks.All() {
 		if s.mark(origin) < mark {
 			return false
 		}
@@ -250,7 +250,7 @@ func (s *Sequencer) Reached(marks Marks) bool {
 func (s *Sequencer) Number(e *Entry, own Origin, stamp bool) {
 	if !e.Local {
 		e.Origin, e.Sequence = own, s.mark(own)+1
-		s.Pending[own] = e.Sequence
+		s.Pending.Set(own, e.Sequence)
 	}
 	if stamp {
 		s.Clock.Stamp(e, own)
@@ -272,7 +272,7 @@ func (s *Sequencer) AdmitCopy(e *Entry, own Origin, now time.Time) error {
 	case start > mark+1:
 		return ErrOutOfOrder
 	}
-	s.Pending[e.Origin] = e.Sequence
+	s.Pending.Set(e.Origin, e.Sequence)
 	s.noteChanged(e.Origin)
 	e.Late = s.Clock.Receive(e, now)
 	return nil
@@ -281,7 +281,7 @@ func (s *Sequencer) AdmitCopy(e *Entry, own Origin, now time.Time) error {
 // seenInterval is how often an origin's entry lists all that its writer holds, and not only what has changed.
 const seenInterval = 64
 
-func (s *Sequencer) noteChanged(origin Origin) { setKey(&s.changed, origin, s.mark(origin)) }
+func (s *Sequencer) noteChanged(origin Origin) { s.changed.Set(origin, s.mark(origin)) }
 
 // takeSeen returns the Seen of the log's next entry.
 func (s *Sequencer) takeSeen(e *Entry) Marks {
@@ -289,8 +289,8 @@ func (s *Sequencer) takeSeen(e *Entry) Marks {
 		return nil
 	}
 	if !s.continues || e.Sequence%seenInterval == 0 {
-		for _, marks := range []Marks{s.Stored, s.Pending} {
-			for origin := range marks {
+		for _, marks := range [...]Marks{*s.Stored, s.Pending} {
+			for origin := range marks.All() {
 				if origin != e.Origin {
 					s.noteChanged(origin)
 				}
@@ -309,8 +309,7 @@ func (l *Log) SeenBy(ctx context.Context, index int64) (Marks, error) {
 	origin, number := l.summary.sequenceIndex.numberAt(index)
 	l.mu.Unlock()
 	// Whatever the writer held lies before its entry here too.
-	unknown, seen := l.Sequences.MarksBefore(index), Marks{}
-	maps.DeleteFunc(unknown, func(other Origin, mark uint64) bool { return other == origin || mark == 0 })
+	unknown, seen := l.Sequences.MarksBefore(index).Without(func(other Origin, mark uint64) bool { return other == origin || mark == 0 }), Marks{}
 	for ; number > 0 && len(unknown) > 0; number-- {
 		entries, err := l.WithTrimmedSurvivors().Read(ctx, index, 1, 1)
 		if err != nil {
@@ -319,9 +318,9 @@ func (l *Log) SeenBy(ctx context.Context, index int64) (Marks, error) {
 		if len(entries) == 0 || entries[0].Origin != origin || entries[0].Sequence != number {
 			break
 		}
-		for other, mark := range entries[0].Seen {
-			seen[other] = max(seen[other], mark)
-			delete(unknown, other)
+		for other, mark := range entries[0].Seen.All() {
+			seen.Raise(other, mark)
+			unknown = unknown.Without(func(o Origin, _ uint64) bool { return o == other })
 		}
 		if number%seenInterval == 0 || number == 1 {
 			break

@@ -86,14 +86,14 @@ func (s *summary) add(e *Entry, own Origin) {
 		s.schedule.Add(e.Index, e.Due)
 	}
 	if e.Kind == Gap {
-		s.skipped[e.Origin] += e.Sequence - s.marks[e.Origin]
-		s.gapEnds[e.Origin] = e.Sequence
+		s.skipped.Set(e.Origin, s.skipped.Of(e.Origin)+e.Sequence-s.marks.Of(e.Origin))
+		s.gapEnds.Set(e.Origin, e.Sequence)
 	}
 	if e.Origin == own {
 		s.ownCount.Add(e)
 	}
 	if !e.Local {
-		s.marks[e.Origin] = e.Sequence
+		s.marks.Set(e.Origin, e.Sequence)
 		s.sequenceIndex.add(e)
 	}
 	s.replicateTo.add(e)

@@ -267,12 +267,12 @@ func indexRange(from, end int64) *roaring64.Bitmap {
 
 // heldMarks returns a peer's marks. Its own entries count as held, though they may have come by way of another region since it last spoke.
 func (p Peer) heldMarks(region string, n sequenceIndex) Marks {
-	marks := make(Marks, len(n))
+	marks := make(Marks, 0, len(n))
 	for i := range n {
 		origin := n[i].origin
-		marks[origin] = min(p.Marks[origin], n[i].mark)
+		marks.Set(origin, min(p.Marks.Of(origin), n[i].mark))
 		if origin.Region == region && (p.Incarnation == 0 || p.Incarnation == origin.Incarnation) {
-			marks[origin] = n[i].mark
+			marks.Set(origin, n[i].mark)
 		}
 	}
 	return marks
@@ -296,13 +296,13 @@ func (v sequenceView) beyond(marks Marks) *roaring64.Bitmap {
 		o, from := &v.sequenceIndex[i], cut
 		cut += int64(sort.Search(int(v.end-from), func(offset int) bool {
 			_, next := o.around(from + int64(offset))
-			return next > marks[o.origin]
+			return next > marks.Of(o.origin)
 		}))
 	}
 	var before SequenceSet
-	for origin, through := range v.through(cut) {
-		if through > marks[origin] {
-			before.Add(origin, marks[origin]+1, through)
+	for origin, through := range v.through(cut).All() {
+		if through > marks.Of(origin) {
+			before.Add(origin, marks.Of(origin)+1, through)
 		}
 	}
 	return roaring64.Or(v.indexesOf(before), indexRange(cut, v.end))
@@ -368,7 +368,7 @@ func (s *summary) compactedSpans(c *compactedLedger) (spans []Span) {
 	through := s.sequenceIndex.through(c.Horizon)
 	for i := range s.sequenceIndex {
 		origin := s.sequenceIndex[i].origin
-		spans = appendSpan(spans, Span{origin, s.gapEnds[origin] + 1, through[origin]})
+		spans = appendSpan(spans, Span{origin, s.gapEnds.Of(origin) + 1, through.Of(origin)})
 	}
 	return spans
 }
@@ -444,7 +444,7 @@ func (c *survivorComparison) holds(g survivorGroup) (all, none bool) {
 	all, none = c.unreached.Has(g.span.Origin, g.span.First), !c.unreached.Has(g.span.Origin, g.span.Last)
 	for region, marks := range c.marks {
 		if g.replicateTo == nil || g.span.Origin.Region == region || slices.Contains(g.replicateTo, region) {
-			peerAll, peerNone := c.reports[region].holds(g.span, marks[g.span.Origin])
+			peerAll, peerNone := c.reports[region].holds(g.span, marks.Of(g.span.Origin))
 			all, none = all || peerAll, none && peerNone
 		}
 	}
@@ -454,7 +454,7 @@ func (c *survivorComparison) holds(g survivorGroup) (all, none bool) {
 // allHeld tells from the ledger's record alone that nothing is at risk. through is the numbers that the log no longer retains.
 func (c *survivorComparison) allHeld(through Marks) bool {
 	return c.ledger.Survivors != nil && !c.ledger.Restricted && !slices.ContainsFunc(c.ledger.Survivors, func(s Span) bool {
-		s.Last = min(s.Last, through[s.Origin])
+		s.Last = min(s.Last, through.Of(s.Origin))
 		all, _ := c.holds(survivorGroup{span: s})
 		return s.First <= s.Last && !all
 	})

@@ -16,7 +16,7 @@ func holdsMessage(region string, p Peer, e *Entry) (holds, lost bool) {
 	lost = meant && slices.ContainsFunc(p.RetentionReport.Missing, func(s Span) bool {
 		return s.Origin == e.Origin && s.First <= e.Sequence && e.Sequence <= s.Last
 	})
-	return meant && !lost && e.Sequence <= p.Marks[e.Origin], lost
+	return meant && !lost && e.Sequence <= p.Marks.Of(e.Origin), lost
 }
 
 func TestReplicationCoverageMatchesACountOfEveryEntry(t *testing.T) {
@@ -61,13 +61,13 @@ func TestReplicationCoverageMatchesACountOfEveryEntry(t *testing.T) {
 			for _, region := range regions {
 				p := Peer{Incarnation: 2, Marks: Marks{}, RetentionReport: &RetentionReport{}}
 				for _, origin := range []Origin{own, former} {
-					p.Marks[origin] = l.Sequences.Mark(origin) - rapid.Uint64Range(0, l.Sequences.Mark(origin)).Draw(rt, "behind")
-					if last := rapid.Uint64Range(0, p.Marks[origin]).Draw(rt, "last missing"); last > 0 {
+					p.Marks.Set(origin, l.Sequences.Mark(origin)-rapid.Uint64Range(0, l.Sequences.Mark(origin)).Draw(rt, "behind"))
+					if last := rapid.Uint64Range(0, p.Marks.Of(origin)).Draw(rt, "last missing"); last > 0 {
 						p.RetentionReport.Missing = append(p.RetentionReport.Missing, Span{origin, rapid.Uint64Range(1, last).Draw(rt, "first missing"), last})
 					}
 				}
 				l.Replication.SetPeer(region, p)
-				peers[region], reached = p, max(reached, p.Marks[own])
+				peers[region], reached = p, max(reached, p.Marks.Of(own))
 			}
 			_, end := l.Bounds()
 			from := rapid.Int64Range(0, end).Draw(rt, "acked")
@@ -86,7 +86,7 @@ func TestReplicationCoverageMatchesACountOfEveryEntry(t *testing.T) {
 				for region, p := range peers {
 					holds, lost := holdsMessage(region, p, &e)
 					meant, _ := holdsMessage(region, Peer{Marks: l.Sequences.Marks(), RetentionReport: &RetentionReport{}}, &e)
-					held, owed = held || holds, owed || meant && e.Sequence > p.Marks[e.Origin]
+					held, owed = held || holds, owed || meant && e.Sequence > p.Marks.Of(e.Origin)
 					if m := missing[region]; !holds && !cursor.Acked(e.Index) {
 						m.Entries++
 						if lost {

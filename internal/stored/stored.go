@@ -8,10 +8,13 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"io"
+	"math"
 	"os"
 	"path/filepath"
 	"strconv"
+	"sync/atomic"
 )
 
 // Format names a stored format and the newest version of it that this binary reads. Every older one is read too.
@@ -229,6 +232,25 @@ func (f *Fields) Take(size int) []byte {
 
 // Text reads what AppendBytes wrote, as a string.
 func (f *Fields) Text() string { return string(f.Bytes()) }
+
+// recentNames are what Name last returned, by their hash.
+var recentNames [256]atomic.Pointer[string]
+
+// Name is Text for one of a few short texts that recur in record after record, such as a region's name. They share
+// their memory, and so are also quick to compare.
+func (f *Fields) Name() string {
+	field := f.Bytes()
+	if len(field) > math.MaxUint8 {
+		return string(field)
+	}
+	slot := &recentNames[byte(crc32.ChecksumIEEE(field))]
+	name := slot.Load()
+	if name == nil || *name != string(field) {
+		name = new(string(field))
+		slot.Store(name)
+	}
+	return *name
+}
 
 func (f *Fields) fail() { f.rest, f.err = nil, ErrShort }
 

@@ -441,7 +441,7 @@ func TestASubscriptionThatMovesGetsNoValueOlderThanOneItHasAcked(t *testing.T) {
 	}
 	cursor, err := log.NewReplicatedCursor(t.Context(), "moved", &silent{})
 	must(t, err)
-	cursor.ApplyRemoteAcks(storage.SequencesThrough(storage.Marks{{Region: "a", Incarnation: 1}: 3}))
+	cursor.ApplyRemoteAcks(storage.SequencesThrough(storage.MarkOf(storage.Origin{Region: "a", Incarnation: 1}, 3)))
 	for _, maxKeys := range []int{1, 100} {
 		view := r.newView(maxKeys).For(cursor)
 		var got []int64

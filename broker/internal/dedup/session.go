@@ -208,7 +208,7 @@ func (s *Session) compare(e *storage.Entry, m *wire.Metadata, id, highestID int6
 	dropped := s.filter.dropped != before
 	if continues && (dropped || v.Outcome == Filtered) && (s.history.Inherited || s.history.Copies) {
 		// Ids alone do not say which entry is the original.
-		for origin, mark := range s.log.Sequences.Marks() {
+		for origin, mark := range s.log.Sequences.Marks().All() {
 			if s.log.Origins.Own().Last(origin) == 0 && usable(origin) {
 				v.dependOn(origin, mark)
 			}
@@ -227,10 +227,7 @@ func (s *Session) compare(e *storage.Entry, m *wire.Metadata, id, highestID int6
 }
 
 func (v *Verdict) dependOn(origin storage.Origin, number uint64) {
-	if v.Copies == nil {
-		v.Copies = storage.Marks{}
-	}
-	v.Copies[origin] = max(v.Copies[origin], number)
+	v.Copies.Raise(origin, number)
 }
 
 // continuesLocalSequence reports whether the region's own sequence ids hold for messages that were not found.

@@ -457,7 +457,7 @@ func TestALateOriginalIsRecognisedInOtherBatches(t *testing.T) {
 	if p.arrival.LastID() != 3 {
 		t.Errorf("the producer is told %d, and its last batch ends with 3", p.arrival.LastID())
 	}
-	if v, stored := send(1, 2); stored || v.Copies[a.log.Origin()] != 1 {
+	if v, stored := send(1, 2); stored || v.Copies.Of(a.log.Origin()) != 1 {
 		t.Errorf("a resend is stored (%v), or its receipt rests on %v", stored, v.Copies)
 	}
 	send(3, 4, 5)
@@ -586,7 +586,7 @@ func TestAResendIsFoundAmongManyOtherEntries(t *testing.T) {
 	sites[1].open()
 	for _, at := range []int{2999, 0, 1500, 1501, 700} {
 		p.attach(sites[1], true)
-		if v, stored := p.send(batches[at]); stored || v.Copies[sites[0].log.Origin()] != uint64(2*at+1) {
+		if v, stored := p.send(batches[at]); stored || v.Copies.Of(sites[0].log.Origin()) != uint64(2*at+1) {
 			t.Errorf("batch %d is stored again (%v), or is taken for %v", at, stored, v.Copies)
 		}
 	}

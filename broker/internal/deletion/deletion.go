@@ -101,10 +101,10 @@ func (r *Recorder) Record(ctx context.Context, name names.Topic, generation poli
 		return nil // the name belongs to another topic by now
 	}
 	seen := map[string]uint64{}
-	for origin, mark := range log.Marks {
+	for origin, mark := range log.Marks.All() {
 		seen[originKey(origin)] = mark
 	}
-	for origin, passed := range log.GapEnds {
+	for origin, passed := range log.GapEnds.All() {
 		seen[gapEndKey(origin)] = passed
 	}
 	seen[originKey(log.Origin)] = seenAll
@@ -248,7 +248,7 @@ func (r *Recorder) Check(ctx context.Context, name names.Topic, generation polic
 	// log's peers had confirmed.
 	if len(seen.Seen) == 0 && r.Catalog.Tombstones.IsArchived(name, generation) {
 		seen = policy.Deletion{Seen: map[string]uint64{}}
-		for origin, mark := range log.Replication.HeldByPeers() {
+		for origin, mark := range log.Replication.HeldByPeers().All() {
 			seen.Seen[originKey(origin)] = mark
 		}
 	}

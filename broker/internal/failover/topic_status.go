@@ -178,8 +178,8 @@ func (r *responder) statusOf(t *topic.Topic, peer string, disconnected bool) top
 		}
 		if sub.Cursor().Durable() {
 			passed := sub.Cursor().ConsumedThrough()
-			for origin, floor := range sub.Cursor().Consumed().Floors() {
-				passed[origin] = max(passed[origin], floor)
+			for origin, floor := range sub.Cursor().Consumed().Floors().All() {
+				passed.Raise(origin, floor)
 			}
 			s.Subscriptions[name] = subscriptionStatus{
 				Replicated: replica.Subscriptions().Replicated(name), Passed: byOrigin(passed),
@@ -227,7 +227,7 @@ func (r *responder) statusOf(t *topic.Topic, peer string, disconnected bool) top
 
 func byOrigin(marks storage.Marks) map[string]uint64 {
 	numbers := make(map[string]uint64, len(marks))
-	for origin, mark := range marks {
+	for origin, mark := range marks.All() {
 		numbers[fmt.Sprintf("%s/%016x", origin.Region, origin.Incarnation)] = mark
 	}
 	return numbers

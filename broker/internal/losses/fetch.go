@@ -73,7 +73,7 @@ func (s *Service) answer(ctx context.Context, q lostEntries) (a heldEntries, err
 	held, err := t.Replica().ReadForRestore(ctx, q.Region, origin, q.First, q.Last)
 	for _, e := range held {
 		var seen []seenMark
-		for origin, mark := range e.Seen {
+		for origin, mark := range e.Seen.All() {
 			seen = append(seen, seenMark{origin.Region, origin.Incarnation, mark})
 		}
 		a.Entries = append(a.Entries, heldEntry{
@@ -160,7 +160,7 @@ func (q questions) entries(ctx context.Context, region string, origin storage.Or
 	for _, e := range a.Entries {
 		seen := storage.Marks{}
 		for _, s := range e.Seen {
-			seen[storage.Origin{Region: s.Region, Incarnation: s.Incarnation}] = s.Mark
+			seen.Set(storage.Origin{Region: s.Region, Incarnation: s.Incarnation}, s.Mark)
 		}
 		held = append(held, storage.Entry{
 			Origin: origin, Kind: e.Kind, Sequence: e.Sequence, Time: e.Time, Count: e.Count,

@@ -3,9 +3,7 @@ package messageid
 import (
 	"fmt"
 	"hash/crc32"
-	"maps"
 	"math"
-	"slices"
 	"sync/atomic"
 
 	"github.com/geminga-mq/geminga/internal/errcode"
@@ -156,7 +154,7 @@ func (c *codec) find(i portableID) lookupResult {
 	}
 	f := c.findNumber(i.number)
 	if f.number == 0 {
-		c.origins.Store(new(slices.Collect(maps.Keys(c.log.Sequences.Marks()))))
+		c.origins.Store(new(c.log.Sequences.Marks().Origins()))
 		f = c.findNumber(i.number)
 	}
 	switch {

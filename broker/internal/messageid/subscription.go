@@ -234,7 +234,7 @@ func (v *View) SeenElsewhere(index int64) bool {
 		return false
 	}
 	e, found := v.topic.log.Sequences.NumberedAt(index)
-	return found && e.Index == index && e.Number <= v.start.seenMarks[e.Origin]
+	return found && e.Index == index && e.Number <= v.start.seenMarks.Of(e.Origin)
 }
 
 // ResolveAck returns the position for an id that the consumer acks or gives back. Without an error,

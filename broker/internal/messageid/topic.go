@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"hash/crc32"
-	"maps"
 	"math"
 	"slices"
 	"sync"
@@ -180,7 +179,7 @@ func (t *Topic) HighestOrder(subscription string) int64 {
 // clockEpoch returns an epoch above what any region has given out so far. A region that has held the topic for longer than this one has higher indexes.
 func (t *Topic) clockEpoch() int64 {
 	var numbered int64
-	for _, mark := range t.log.Sequences.Marks() {
+	for _, mark := range t.log.Sequences.Marks().All() {
 		numbered += int64(mark)
 	}
 	_, end := t.log.Bounds()
@@ -323,11 +322,11 @@ func (t *Topic) translate(ctx context.Context, s *Start, f *lookupResult) error 
 		if err != nil {
 			return err
 		}
-		maps.Copy(s.seenMarks, seen)
+		s.seenMarks = seen
 	}
-	s.seenMarks[f.origin] = f.number - 1
+	s.seenMarks.Set(f.origin, f.number-1)
 	if passed {
-		s.seenMarks[f.origin] = f.number
+		s.seenMarks.Set(f.origin, f.number)
 	}
 
 	// Local entries count as passed if they lie before the nearest entry.
@@ -335,8 +334,8 @@ func (t *Topic) translate(ctx context.Context, s *Start, f *lookupResult) error 
 	if f.Exact && !passed {
 		s.Index = nearest
 	}
-	for origin := range t.log.Sequences.Marks() {
-		s.Index = min(s.Index, t.firstMessageAbove(origin, s.seenMarks[origin]))
+	for origin := range t.log.Sequences.Marks().All() {
+		s.Index = min(s.Index, t.firstMessageAbove(origin, s.seenMarks.Of(origin)))
 	}
 	_, end := t.log.Bounds()
 	switch next := t.nextMessage(s.Index); {

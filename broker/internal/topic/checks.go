@@ -124,7 +124,7 @@ func (t *Topic) inactive(r *rules.Rules, now time.Time) bool {
 		return false
 	}
 	// A region that only receives has no peers, but it has the others' marks.
-	for origin := range t.log.Sequences.Marks() {
+	for origin := range t.log.Sequences.Marks().All() {
 		if origin.Region != t.env.Region {
 			return false
 		}

@@ -14,22 +14,11 @@ func AppendOrigin(dst []byte, o storage.Origin) []byte {
 }
 
 func ReadOrigin(f *stored.Fields) storage.Origin {
-	return storage.Origin{Region: f.Text(), Incarnation: f.Uint()}
+	return storage.Origin{Region: f.Name(), Incarnation: f.Uint()}
 }
 
-func AppendMarks(dst []byte, marks storage.Marks) []byte {
-	dst = stored.AppendInt(dst, int64(len(marks)))
-	for origin, mark := range marks {
-		dst = binary.AppendUvarint(AppendOrigin(dst, origin), mark)
-	}
-	return dst
-}
+func AppendMarks(dst []byte, marks storage.Marks) []byte { return marks.Append(dst, AppendOrigin) }
 
 func ReadMarks(f *stored.Fields) storage.Marks {
-	marks := storage.Marks{}
-	for range f.Count() {
-		origin := ReadOrigin(f)
-		marks[origin] = f.Uint()
-	}
-	return marks
+	return storage.ReadMarks(f, func() storage.Origin { return ReadOrigin(f) })
 }

@@ -1,7 +1,6 @@
 package progress
 
 import (
-	"maps"
 	"slices"
 	"time"
 
@@ -206,8 +205,8 @@ func (s *Subscription) SetPassed(passed storage.Marks) {
 		return
 	}
 	floors, stuck := s.state.Acks.Floors(), false
-	for origin, number := range passed {
-		advanced := number > max(s.passed[origin], floors[origin])
+	for origin, number := range passed.All() {
+		advanced := number > max(s.passed.Of(origin), floors.Of(origin))
 		stuck = stuck || (advanced && (s.state.Acks.HasAcksAboveFloor(origin) || s.state.Start.HasAcksAboveFloor(origin)))
 	}
 	s.passed = passed
@@ -224,19 +223,18 @@ func (s *Subscription) closeHoles() {
 	if s.peers == nil {
 		return
 	}
-	floors := maps.Clone(s.passed)
 	// A region that was retired, or taken off the list, may come back with messages of its own that the others have
 	// skipped.
-	maps.DeleteFunc(floors, func(origin storage.Origin, _ uint64) bool {
+	floors := s.passed.Without(func(origin storage.Origin, _ uint64) bool {
 		return origin.Region != s.region && s.peers[origin.Region] == nil
 	})
 	for region, p := range s.peers {
 		if p.passed == nil || slices.ContainsFunc(p.sendsTo, func(other string) bool { return other != s.region && s.peers[other] == nil }) {
 			return // the floor would reach a region that has not been asked
 		}
-		for origin, floor := range floors {
-			if theirs, has := p.passed[origin]; has || origin.Region == region || s.receivesOrigin(region, origin) {
-				floors[origin] = min(floor, theirs)
+		for origin, floor := range floors.All() {
+			if theirs, has := p.passed.Lookup(origin); has || origin.Region == region || s.receivesOrigin(region, origin) {
+				floors.Set(origin, min(floor, theirs))
 			}
 		}
 	}
