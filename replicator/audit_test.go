@@ -148,7 +148,7 @@ func (w *world) giveReceipts(s *site) {
 	if len(s.waiting) == 0 {
 		return
 	}
-	holders := s.exchange.peerMarks()
+	holders := s.exchange.peerMarks(func(string) bool { return true })
 	s.waiting = slices.DeleteFunc(s.waiting, func(m unreceipted) bool {
 		if w.flaw.claim != nil {
 			w.flaw.claim(&m.PendingReceipt)

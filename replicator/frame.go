@@ -80,7 +80,7 @@ func (st *logState) appendTrailer(dst []byte) []byte {
 	if st.retentionReport == nil {
 		return dst
 	}
-	trailer := stored.AppendInt(codec.AppendMarks(st.retentionReport.Append(nil), st.earlierOrigins), int64(len(st.lists)))
+	trailer := stored.AppendInt(codec.AppendMarks(st.retentionReport.Append(make([]byte, 0, 64)), st.earlierOrigins), int64(len(st.lists)))
 	for origin, localList := range st.lists {
 		trailer = stored.AppendList(codec.AppendOrigin(trailer, origin), localList, stored.AppendBytes)
 	}
@@ -95,8 +95,10 @@ func (st *logState) readTrailer(frame *stored.Fields) error {
 	f := stored.Read(frame.Bytes())
 	st.retentionReport = storage.ReadRetentionReport(&f)
 	st.earlierOrigins = codec.ReadMarks(&f)
-	st.lists = storage.OriginLists{}
 	for left := f.Count(); left > 0 && f.Err() == nil; left-- {
+		if st.lists == nil {
+			st.lists = storage.OriginLists{}
+		}
 		origin := codec.ReadOrigin(&f)
 		st.lists[origin] = stored.ReadList(&f, f.Text)
 	}
@@ -209,17 +211,18 @@ func readHeader(f *stored.Fields) (frameHeader, error) {
 }
 
 // zeroCopyFrom is the size from which an entry's data is sent from where it lies, and not copied into its request.
-const zeroCopyFrom = 8 << 10
+const zeroCopyFrom = 256
 
 // encode returns the parts of the frame, which share the data of its large entries.
 func (req *appendRequest) encode() (parts [][]byte) {
-	size := 512 + len(req.topic) + len(req.schemas)
+	size, count := 160+len(req.topic)+len(req.schemas), 1
 	for i := range req.entries {
 		size += entrySize(&req.entries[i])
 		if len(req.entries[i].Data) >= zeroCopyFrom {
-			size -= len(req.entries[i].Data)
+			size, count = size-len(req.entries[i].Data), count+2
 		}
 	}
+	parts = make([][]byte, 0, count)
 	data := stored.AppendBytes(stored.AppendBytes(req.append(make([]byte, 0, size)), req.from.Region), req.from.Node)
 	data = stored.AppendList(codec.AppendOrigin(stored.AppendBytes(data, req.generation), req.origin), req.originLocalList, stored.AppendBytes)
 	data = stored.AppendBytes(data, req.schemas)
@@ -320,8 +323,8 @@ func decodeAppendRequest(data []byte) (*appendRequest, error) {
 	}
 	req := &appendRequest{
 		frameHeader: h,
-		from:        geo.Address{Region: f.Text(), Node: f.Text()},
-		generation:  f.Text(),
+		from:        geo.Address{Region: f.Name(), Node: f.Name()},
+		generation:  f.Name(),
 		origin:      codec.ReadOrigin(&f),
 	}
 	req.originLocalList, req.schemas = stored.ReadList(&f, f.Text), f.Bytes()
@@ -335,7 +338,7 @@ func decodeAppendRequest(data []byte) (*appendRequest, error) {
 }
 
 func (resp *appendResponse) encode() []byte {
-	data := codec.AppendOrigin(stored.AppendBytes(resp.append(make([]byte, 0, 256)), resp.refusal), resp.redundant)
+	data := codec.AppendOrigin(stored.AppendBytes(resp.append(make([]byte, 0, 128+len(resp.topic))), resp.refusal), resp.redundant)
 	data = stored.AppendBool(data, resp.paused)
 	if resp.isV2 {
 		data = codec.AppendMarks(data, resp.received)

@@ -152,7 +152,7 @@ func TestWhatAnEntryWaitsForIsRelayedAtOnce(t *testing.T) {
 	w.write("b")
 	w.run(200 * time.Millisecond) // two round trips
 	w.wantWriters(t, "c", "bab")
-	if held := w.site("b").exchange.peerMarks(); held[1].mark != 2 {
+	if held := w.site("b").exchange.peerMarks(func(string) bool { return true }); held[1].mark != 2 {
 		t.Errorf("b has not heard that c has its second message: %+v", held)
 	}
 }

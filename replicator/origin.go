@@ -258,8 +258,8 @@ func (pr *protocol) mustWait(origin storage.Origin) bool {
 
 // ownProgress is how far a peer is with the log's own entries, which are counted across its origins.
 type ownProgress struct {
-	// originStream is that of the first entry that the peer lacks, or else of the current origin.
-	*originStream
+	// originStream is a copy of that of the first entry that the peer lacks, or else of the current origin.
+	originStream
 	// held counts the entries that the peer has, and through those up to the end of that origin.
 	held, through uint64
 }
@@ -267,9 +267,9 @@ type ownProgress struct {
 func (pr *protocol) ownProgress(s *peerStream) (p ownProgress) {
 	var before uint64
 	for _, o := range pr.origin.own {
-		p.originStream = s.originStream(o.Origin)
-		if p.originStream == nil {
-			p.originStream = &originStream{origin: o.Origin}
+		p.originStream = originStream{origin: o.Origin}
+		if ost := s.originStream(o.Origin); ost != nil {
+			p.originStream = *ost
 		}
 		p.held, p.through = before+p.acked.sequence, before+min(p.mark, o.Last)
 		if p.acked.sequence < o.Last {

@@ -52,10 +52,10 @@ func (peer *peerMark) hasCopies(receipt *PendingReceipt) (holds, able bool) {
 	return holds, true
 }
 
-// peerMarks appends to a list, so that one which turns out to be unchanged need not be allocated.
-func (pr *protocol) peerMarks(all ...peerMark) PeerMarks {
+func (pr *protocol) peerMarks(up func(region string) bool) PeerMarks {
+	all := make(PeerMarks, 0, len(pr.streams))
 	for _, s := range pr.streams {
-		if peer := (peerMark{region: s.region}); s.isPeer {
+		if peer := (peerMark{region: s.region, linkDown: !up(s.region)}); s.isPeer {
 			// Marks from a snapshot come without the gaps below them.
 			if !s.diverged && s.remote.gapEnds != nil {
 				peer.gapEnd, peer.mark = pr.origin.own.Highest(s.remote.gapEnds), pr.origin.own.Held(s.remote.marks)

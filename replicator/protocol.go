@@ -288,7 +288,7 @@ func (pr *protocol) requestFromRead(now time.Time, s *peerStream, e readRequest,
 // nextRequest returns a stream's next request, which must be sent before any later one.
 func (pr *protocol) nextRequest(s *peerStream) *appendRequest {
 	s.serial++
-	req := &appendRequest{frameHeader: frameHeader{serial: s.serial, sent: storage.Marks{}, logState: pr.logStateFor(s.region)}}
+	req := &appendRequest{frameHeader: frameHeader{serial: s.serial, logState: pr.logStateFor(s.region)}}
 	for _, ost := range s.originStreams {
 		if len(ost.inflight) > 0 {
 			req.sent.Set(ost.origin, ost.sent.sequence)

@@ -115,7 +115,6 @@ func (s *Service) Attach(topic string, log *storage.Log, hooks Hooks) *Topic {
 	t.protocol.origin = originCheck{linksDue: s.started.Add(linkWait), keepsOrder: t.keepsOrder, acked: t.subscriptions.highestAcked}
 	t.protocol.readOrigin(time.Now())
 	t.protocol.paused = t.subscriptions.isPaused
-	t.peerMarks.Store(&PeerMarks{})
 	t.rateLimit.Store(&rateLimit{})
 	t.Suspend(nil)
 	s.loaded.Store(topic, t)

@@ -29,7 +29,8 @@ type Topic struct {
 	originReady chan struct{}
 
 	rateLimit atomic.Pointer[rateLimit]
-	peerMarks atomic.Pointer[PeerMarks]
+	// watchedMarks is what PeerMarks last returned, or nil if that is out of date. It changes under mu.
+	watchedMarks atomic.Pointer[PeerMarks]
 	// suspended, unless it points to nil, is why no entries are sent.
 	suspended atomic.Pointer[error]
 	// hasLocalList mirrors protocol.localList, for readers that do not take mu. unlisted says that the global list
@@ -63,7 +64,7 @@ type Hooks struct {
 	AdmitAcks func(bytes int64) error
 	// Schemas is consulted on every request with entries.
 	Schemas Schemas
-	// OnPeerMarks is called, with no lock held, whenever PeerMarks has changed.
+	// OnPeerMarks is called, with no lock held, once what PeerMarks last returned is out of date.
 	OnPeerMarks func()
 	// Others is asked after a start, if the topic has no peers.
 	Others OtherRegions
@@ -142,7 +143,17 @@ func (t *Topic) SetRate(messages, bytes float64) {
 	}
 }
 
-func (t *Topic) PeerMarks() PeerMarks { return *t.peerMarks.Load() }
+// PeerMarks returns what the peers hold now. Few topics are ever asked, and the others do not keep track.
+func (t *Topic) PeerMarks() PeerMarks {
+	if marks := t.watchedMarks.Load(); marks != nil {
+		return *marks
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	marks := t.protocol.peerMarks(t.service.links.Up)
+	t.watchedMarks.Store(&marks)
+	return marks
+}
 
 // SkipReplicationBelow gives up replicating the entries below an index, which a policy has dropped. It spares those of
 // this region that fewer than minPeers peers hold. They may have no receipt yet, and a resend would wrongly get one
@@ -212,13 +223,10 @@ func (t *Topic) update(change func(pr *protocol, now time.Time)) {
 		s.reconcile(now)
 	}
 	t.wakeBy(now, actions.due)
-	marks := pr.peerMarks(make(PeerMarks, 0, 4)...)
-	for i := range marks {
-		marks[i].linkDown = !t.service.links.Up(marks[i].region)
-	}
-	moved, closed := !marks.equal(t.PeerMarks()), t.closed
+	watched := t.watchedMarks.Load()
+	moved, closed := watched != nil && !watched.equal(pr.peerMarks(t.service.links.Up)), t.closed
 	if moved {
-		t.peerMarks.Store(new(slices.Clone(marks)))
+		t.watchedMarks.Store(nil)
 	}
 	t.mu.Unlock()
 
@@ -254,7 +262,7 @@ func (t *Topic) wakeBy(now, due time.Time) {
 // observeLinks tells the streams how busy the links and this node are. t.mu is held.
 func (t *Topic) observeLinks(now time.Time) {
 	interval := t.service.pollInterval()
-	if slices.ContainsFunc(t.PeerMarks(), func(peer peerMark) bool { return peer.linkDown }) {
+	if slices.ContainsFunc(t.protocol.streams, func(st *peerStream) bool { return st.isPeer && !t.service.links.Up(st.region) }) {
 		interval = 0 // that region's entries may need relaying
 	}
 	for _, st := range t.protocol.streams {

@@ -91,8 +91,10 @@ type Replication struct {
 	regions    []string
 	regionsSet bool
 	reports    Peers
-	// unsaved has the regions whose report has changed since the snapshot, and when it last did.
+	// unsaved has the regions whose report has changed since the snapshot, and when each was first seen to stay behind
+	// with that report, or zero. listUnsaved says that a local replication list is among the changes.
 	unsaved      map[string]time.Time
+	listUnsaved  bool
 	skippedBelow int64
 	lists        atomic.Pointer[OriginLists]
 }
@@ -134,11 +136,8 @@ func (rp *Replication) SetPeer(region string, p Peer) {
 	}
 	setKey(&rp.reports, region, p)
 	rp.scanHandle.MarkActive()
-	if changed, waiting := rp.unsaved[region]; !sameList || (waiting && changed.IsZero()) {
-		setKey(&rp.unsaved, region, time.Time{}) // a list is saved without delay
-	} else {
-		setKey(&rp.unsaved, region, time.Now())
-	}
+	setKey(&rp.unsaved, region, time.Time{})
+	rp.listUnsaved = rp.listUnsaved || !sameList
 }
 
 // Peer returns what a region last said. After a crash it may be older than that.
@@ -228,19 +227,36 @@ func (rp *Replication) firstUnreplicated() int64 {
 
 // wantsSaving reports whether a crash now would forget something of use. mu is held.
 func (rp *Replication) wantsSaving(now time.Time, idle bool) bool {
-	for region, changed := range rp.unsaved {
-		// Otherwise a crash during an outage would count as backlog what the peer had before it.
-		stalled := now.Sub(changed) > rp.service.timing.peerStall && !rp.reports.Holds(region, rp.OriginLists().Narrow(region, rp.summary.marks))
-		if stalled || changed.IsZero() || idle {
+	if rp.listUnsaved || idle && len(rp.unsaved) > 0 {
+		return true
+	}
+	// Otherwise a crash during an outage would count as backlog what the peer had before it.
+	for region, behindSince := range rp.unsaved {
+		if rp.reports.Holds(region, rp.OriginLists().Narrow(region, rp.summary.marks)) {
+			continue
+		}
+		if behindSince.IsZero() {
+			behindSince, rp.unsaved[region] = now, now
+		}
+		patience, own := rp.service.timing.peerStall, rp.origins.Own()
+		if own.Held(rp.reports[region].Marks) >= own.Held(rp.summary.marks) {
+			patience *= relayStallFactor
+		}
+		if now.Sub(behindSince) >= patience {
 			return true
 		}
+		rp.scanHandle.MarkActive()
 	}
 	return false
 }
 
+// relayStallFactor is for a peer that lacks only other regions' entries. It is asked about those every few seconds, so
+// its report stands still that long when all is well.
+const relayStallFactor = 4
+
 // takeUnsaved returns the reports for a snapshot, and whether any has changed since the last. mu is held.
 func (rp *Replication) takeUnsaved() (reports Peers, changed bool) {
-	changed, rp.unsaved = len(rp.unsaved) > 0, nil
+	changed, rp.unsaved, rp.listUnsaved = len(rp.unsaved) > 0, nil, false
 	return rp.reports, changed
 }
 

@@ -2,6 +2,7 @@ package dispatch
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/bits-and-blooms/bitset"
@@ -15,7 +16,29 @@ const (
 	readEntries = 512
 	readBytes   = 1 << 20
 	readTimeout = 30 * time.Second
+	// To deliver up to fewEntries costs less than to start the pump for them.
+	fewEntries = 4
 )
+
+// cachedLog is a Log that can give its newest entries without waiting.
+type cachedLog interface {
+	ReadCached(from int64, maxEntries, maxBytes int) []storage.Entry
+}
+
+// deliverFewCached serves consumers that keep up with a quiet topic. Whatever it leaves is for the pump. s.mu is held.
+func (s *Subscription) deliverFewCached() {
+	log, cached := s.Log.(cachedLog)
+	if !cached || s.pumping || s.view() != nil {
+		return
+	}
+	if from, count := s.planRead(); 0 < count && count <= fewEntries {
+		entries := log.ReadCached(from, count, readBytes)
+		// A batch that has lost messages may have to be renumbered, which can wait for memory.
+		if !slices.ContainsFunc(entries, func(e storage.Entry) bool { return e.Surviving != nil }) {
+			s.dispatchRun(entries)
+		}
+	}
+}
 
 // wakePump starts the pump if there is work for it. s.mu is held.
 func (s *Subscription) wakePump() {
@@ -83,16 +106,21 @@ func (s *Subscription) pump(ctx context.Context) {
 	}
 }
 
-// deliver dispatches a run of entries for as long as they are current. If a rate limit stops it, it returns the rest,
-// and how long to wait.
+// deliver is dispatchRun for what the pump has read, unless that is no longer wanted.
 func (s *Subscription) deliver(entries []storage.Entry) (rest []storage.Entry, pause time.Duration) {
-	now := time.Now()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.core.noDemand() || s.reading != s.source() {
 		return nil, 0
 	}
 	s.refreshBounds()
+	return s.dispatchRun(entries)
+}
+
+// dispatchRun dispatches entries for as long as they are current. If a rate limit stops it, it returns the rest, and how
+// long to wait. s.mu is held.
+func (s *Subscription) dispatchRun(entries []storage.Entry) (rest []storage.Entry, pause time.Duration) {
+	now := time.Now()
 	var nextToDispatch int64
 	for i := range entries {
 		entry := &entries[i]

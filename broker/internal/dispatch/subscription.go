@@ -179,6 +179,7 @@ func (s *Subscription) Consumers() int {
 func (s *Subscription) Notify() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.deliverFewCached()
 	s.wakePump()
 }
 

@@ -144,9 +144,11 @@ func (s *Set) Whole() []byte {
 // Changes encodes, as Whole does, what is new since either was last called.
 func (s *Set) Changes() []byte {
 	var partial []int64
-	for indexes := s.touched.Iterator(); len(s.partial) > 0 && indexes.HasNext(); {
-		if index := int64(indexes.Next()); s.partial[index] != nil {
-			partial = append(partial, index)
+	if len(s.partial) > 0 {
+		for indexes := s.touched.Iterator(); indexes.HasNext(); {
+			if index := int64(indexes.Next()); s.partial[index] != nil {
+				partial = append(partial, index)
+			}
 		}
 	}
 	s.touched.And(&s.above)
@@ -155,7 +157,7 @@ func (s *Set) Changes() []byte {
 }
 
 func (s *Set) encode(above *roaring64.Bitmap, partial []int64) []byte {
-	data := AppendBitmap(stored.AppendInt(nil, s.floor), above)
+	data := AppendBitmap(stored.AppendInt(make([]byte, 0, 32), s.floor), above)
 	return stored.AppendList(data, partial, func(dst []byte, index int64) []byte {
 		return stored.AppendList(stored.AppendInt(dst, index), s.partial[index], binary.AppendUvarint)
 	})
@@ -180,8 +182,14 @@ func (s *Set) Merge(data []byte) error {
 	return fields.Err()
 }
 
+// emptyBitmap is what most saves have, since most consumers ack in order.
+var emptyBitmap, _ = roaring64.New().MarshalBinary()
+
 // AppendBitmap appends a bitmap, with its size before it.
 func AppendBitmap(dst []byte, bitmap *roaring64.Bitmap) []byte {
+	if bitmap.IsEmpty() {
+		return stored.AppendBytes(dst, emptyBitmap)
+	}
 	bitmap.RunOptimize()
 	encoded, err := bitmap.MarshalBinary()
 	if err != nil {
