@@ -101,11 +101,8 @@ func (n *Node) enforceMemoryBudget(budget config.Size, logger *slog.Logger) {
 	var warned time.Time
 	watcher.Every(time.Second/4, func(context.Context) {
 		metrics.Read(inUse)
-		// A large heap may grow by only a half between collections. Setting that stops the world.
-		wanted := 100
-		if inUse[0].Value.Uint64() > largeHeap {
-			wanted = 50
-		}
+		// Setting the growth stops the world.
+		wanted := heapGrowth(int64(inUse[0].Value.Uint64()), n.shares.Topics.Used())
 		if wanted != growth && os.Getenv("GOGC") == "" {
 			growth = wanted
 			debug.SetGCPercent(growth)
@@ -119,5 +116,21 @@ func (n *Node) enforceMemoryBudget(budget config.Size, logger *slog.Logger) {
 	})
 }
 
-// largeHeap is where room for as much garbage as live data, Go's default, begins to cost more than it saves.
-const largeHeap = 64 << 20
+const (
+	// largeHeap is where room for as much garbage as live data, Go's default, begins to cost more than it saves.
+	largeHeap = 64 << 20
+	// Topics are full of pointers, unlike messages. Once they take manyTopics bytes, each collection is slow and delays
+	// messages, so garbage may have up to garbageRoom.
+	manyTopics, garbageRoom = 4 << 20, 128 << 20
+)
+
+// heapGrowth returns by how many percent the heap may grow between collections. It has few values, so it seldom changes.
+func heapGrowth(live, topics int64) int {
+	switch {
+	case topics >= manyTopics:
+		return min(max(int(4*garbageRoom/max(live, 1))*25, 50), 150)
+	case live > largeHeap:
+		return 50
+	}
+	return 100
+}
