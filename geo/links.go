@@ -6,7 +6,6 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"maps"
 	"math/rand/v2"
 	"slices"
 	"sync"
@@ -89,8 +88,10 @@ type Links struct {
 	handlers sync.Map // of *handler, by service
 	onUp     sync.Map // whose keys are *func(region string)
 
-	mu    sync.RWMutex
-	links map[string]*link // by region, this one included
+	// links has one for each region, this one included. The list is read for every frame, so it is replaced, under
+	// changing, and never changed. It is in order of name.
+	links    atomic.Pointer[[]*link]
+	changing sync.Mutex
 }
 
 type handler func(from Address, payload []byte)
@@ -112,8 +113,8 @@ func Start(ctx context.Context, o Options) (*Links, error) {
 		group:   tasks.NewGroup(),
 		logger:  cmp.Or(o.Logger, slog.New(slog.DiscardHandler)),
 		metrics: newMetrics(o.Metrics),
-		links:   map[string]*link{},
 	}
+	l.links.Store(new([]*link))
 	external, err := geoaddr.ParseAll(o.URLs)
 	if err != nil {
 		return nil, fmt.Errorf("the external NATS: %w", err)
@@ -201,38 +202,37 @@ func (l *Links) reconcileLinks() {
 }
 
 func (l *Links) add(lnk *link) {
-	l.mu.Lock()
-	l.links[lnk.region] = lnk
-	l.mu.Unlock()
+	l.changing.Lock()
+	links := append(l.linksBut(lnk.region), lnk)
+	slices.SortFunc(links, func(a, b *link) int { return cmp.Compare(a.region, b.region) })
+	l.links.Store(&links)
+	l.changing.Unlock()
 	lnk.group.Go(lnk.run)
 }
 
 func (l *Links) remove(lnk *link) {
-	l.mu.Lock()
-	delete(l.links, lnk.region)
-	l.mu.Unlock()
+	l.changing.Lock()
+	l.links.Store(new(l.linksBut(lnk.region)))
+	l.changing.Unlock()
 	lnk.group.Stop()
 	l.metrics.forget(lnk.region)
 }
 
 func (l *Links) link(region string) *link {
-	l.mu.RLock()
-	defer l.mu.RUnlock()
-	return l.links[region]
+	for _, lnk := range *l.links.Load() {
+		if lnk.region == region {
+			return lnk
+		}
+	}
+	return nil
+}
+
+func (l *Links) linksBut(region string) []*link {
+	return slices.DeleteFunc(slices.Clone(*l.links.Load()), func(lnk *link) bool { return lnk.region == region })
 }
 
 // remoteLinks returns the links to other regions, in order of name.
-func (l *Links) remoteLinks() []*link {
-	l.mu.RLock()
-	defer l.mu.RUnlock()
-	var others []*link
-	for _, region := range slices.Sorted(maps.Keys(l.links)) {
-		if region != l.self.Region {
-			others = append(others, l.links[region])
-		}
-	}
-	return others
-}
+func (l *Links) remoteLinks() []*link { return l.linksBut(l.self.Region) }
 
 func (l *Links) notifyUp(region string) {
 	l.catalogSync.election.runRound(l.group.Context())
@@ -280,11 +280,12 @@ func (l *Links) Send(to Address, service string, parts ...[]byte) bool {
 	return l.SendOn(nil, to, service, parts...)
 }
 
-// SendOn queues a datagram of up to 64 MiB, in any number of parts, and never blocks. They must not be changed afterwards.
+// SendOn queues a datagram of up to 64 MiB, in any number of parts, and never blocks. Neither they nor their
+// list may be changed afterwards.
 // A flow's datagrams for one node arrive in order, or not at all. It reports false if the link is down or
 // already holds 48 MiB. The region may be this one.
 func (l *Links) SendOn(flow *Flow, to Address, service string, parts ...[]byte) bool {
-	d := &datagram{flow: flow, service: service, parts: slices.Clone(parts)}
+	d := &datagram{flow: flow, service: service, parts: parts}
 	for _, part := range parts {
 		d.size += len(part)
 	}

@@ -53,20 +53,24 @@ type datagram struct {
 	// inChunks says that it is sent in one go and not acknowledged, and not in packets.
 	inChunks bool
 	size     int
-	// taken is how much has left the queue, and parts has what the sender has yet to copy.
-	taken int
-	parts [][]byte
+	// taken is how much has left the queue. The sender has yet to copy parts, but for the first copied bytes.
+	taken, copied int
+	parts         [][]byte
 	// stream and id say where its first fragment went.
 	stream, id uint64
 }
 
 func (d *datagram) appendNext(dst []byte, size int) []byte {
 	for end := len(dst) + size; len(dst) < end; {
-		n := min(len(d.parts[0]), end-len(dst))
-		dst, d.parts[0] = append(dst, d.parts[0][:n]...), d.parts[0][n:]
-		if len(d.parts[0]) == 0 {
-			d.parts[0], d.parts = nil, d.parts[1:]
+		rest := d.parts[0][d.copied:]
+		n := min(len(rest), end-len(dst))
+		dst, d.copied = append(dst, rest[:n]...), d.copied+n
+		if n == len(rest) {
+			d.parts, d.copied = d.parts[1:], 0
 		}
+	}
+	if len(d.parts) == 0 {
+		d.parts = nil // it waits for its ack without them
 	}
 	return dst
 }
@@ -231,7 +235,7 @@ func (q *queue) take(most, mostControl int) (next fragment, found bool) {
 	d.taken += next.length
 	cost := next.length
 	if next.isLast() {
-		f.datagrams[0], f.datagrams = nil, f.datagrams[1:]
+		f.datagrams = dropFirst(f.datagrams)
 		cost += queueCharge
 	}
 	if len(f.datagrams) == 0 {
@@ -256,6 +260,15 @@ func (q *queue) take(most, mostControl int) (next fragment, found bool) {
 		f.OnRoom()
 	}
 	return next, true
+}
+
+// dropFirst keeps the memory of a list that it empties, as that of a quiet flow is after each datagram.
+func dropFirst(datagrams []*datagram) []*datagram {
+	datagrams[0] = nil
+	if len(datagrams) == 1 {
+		return datagrams[:0]
+	}
+	return datagrams[1:]
 }
 
 func (q *queue) setQuantum(bytes int) {

@@ -395,7 +395,7 @@ func (a *assembler) addPacket(e envelope, body []byte, answer func(ack)) (err er
 		body, err = a.compressor.decompress(body)
 	}
 	for f := stored.Read(body); len(f.Rest()) > 0; {
-		service, id, size, offset, data := f.Text(), f.Uint(), f.Uint(), f.Uint(), f.Bytes()
+		service, id, size, offset, data := f.Name(), f.Uint(), f.Uint(), f.Uint(), f.Bytes()
 		if f.Err() != nil || id == chunksID || size > maxDatagram || offset > size {
 			return errBadBody
 		}

@@ -22,6 +22,9 @@ const (
 	// A stream that has been idle for streamIdle starts afresh, since its node may have restarted.
 	streamIdle, forgetAfter = time.Second, time.Minute
 
+	// Below slowRate, in bytes a second, pings and pongs take over a hundredth of a sender's part of the link.
+	slowRate = 64 << 10
+
 	// untilEvent is the pause of a sender that needs a datagram, an ack or a pong to go on.
 	untilEvent time.Duration = -1
 )
@@ -43,9 +46,10 @@ type sender struct {
 	numbers *atomic.Uint64
 
 	connection
-	window     window
-	streams    []*stream
-	compressor compressor
+	window      window
+	streams     []*stream
+	compressor  compressor
+	skippedPing bool
 }
 
 // connection is what a sender needs of a session.
@@ -152,6 +156,13 @@ func (s *sender) handleAck(a ack) {
 			st.sent, st.rewoundAt = 0, s.window.lastSent
 		}
 	}
+}
+
+// skipsPing reports whether to leave out the ping that is due. A sender with a backlog on a slow link leaves out every
+// other one, since acks show that the link is alive.
+func (s *sender) skipsPing() bool {
+	s.skippedPing = !s.skippedPing && !s.inChunks && s.window.estimate < slowRate && s.queue.bytes() > 0
+	return s.skippedPing
 }
 
 // handlePong hears that a ping which was sent at some time has crossed the link, and so sees which nodes are silent.

@@ -280,6 +280,9 @@ func (s *session) write(ctx context.Context) error {
 			return ctx.Err()
 		case <-pings:
 			s.refresh()
+			if sender.skipsPing() {
+				continue
+			}
 			if err := s.sendPings(); err != nil {
 				return err
 			}

@@ -152,6 +152,9 @@ func (w *wan) broker(direction int) *broker {
 	b.sender.roundTrip = w.roundTrip + time.Duration(400/w.bytesPerSecond*1e9) // of the first ping
 	b.sender.connect(w.now, b.sender.connection, "", 0)
 	w.every(pingInterval, func() {
+		if b.sender.skipsPing() {
+			return
+		}
 		sentAt := w.now
 		b.cross(direction, 60, func() {
 			b.cross(1-direction, 60, func() {
@@ -311,11 +314,7 @@ func TestALinkIsFullAndItsQueueShort(t *testing.T) {
 					shares := w.shares(c.span, busy[0], busy[1])
 					slowest := slices.MaxFunc(quiet, func(a, b *topic) int { return cmp.Compare(a.slowest, b.slowest) }).slowest
 					t.Logf("%.3f of the link each way, a queue of up to %v, and quiet messages within %v", shares, w.longestQueue, slowest)
-					least := 0.9
-					if c.mbits == 1 && brokers == 5 {
-						least = 0.88 // the pings, acks and quiet messages of ten brokers take the rest
-					}
-					if slices.Min(shares) < least || w.longestQueue > time.Second {
+					if slices.Min(shares) <= 0.9 || w.longestQueue > time.Second {
 						t.Error("the link is idle, or its queue too long")
 					}
 					w.wantPrompt(quiet...)
@@ -338,6 +337,48 @@ func TestAFastLinkIsSoonFull(t *testing.T) {
 	w.run(9 * w.roundTrip) // of which four are to connect
 	if share := w.shares(300*time.Millisecond, busy)[0]; share < 0.9 {
 		t.Errorf("%.2f of it is used after a reset", share)
+	}
+}
+
+// lostTime runs a link for a while, and returns for how much of that it might as well have been idle.
+func (w *wan) lostTime(span time.Duration, tp *topic) time.Duration {
+	return time.Duration((1 - w.shares(span, []*topic{tp})[0]) * float64(span))
+}
+
+func TestANewConnectionSoonFindsTheRateAndTheNextRemembersIt(t *testing.T) {
+	t.Parallel()
+	for _, mbits := range []float64{1, 2, 10, 100, 400} {
+		w := newWAN(t, 1, mbits*mbit, 80*time.Millisecond)
+		b := w.broker(0)
+		tp := b.topic("a", "x").backlog()
+		cold := w.lostTime(1500*time.Millisecond, tp)
+		b.reset()
+		w.run(4 * w.roundTrip)
+		w.longestQueue = 0
+		again := w.lostTime(1500*time.Millisecond, tp)
+		t.Logf("at %v Mbit/s, the start takes %v, and a reset %v with a queue of up to %v", mbits, cold, again, w.longestQueue)
+		if cold > 5*w.roundTrip || again > 7*w.roundTrip/2 || w.longestQueue > 300*time.Millisecond {
+			t.Error("that is too long")
+		}
+	}
+}
+
+func TestTheRateIsForgottenIfAResetBringsASlowerLink(t *testing.T) {
+	t.Parallel()
+	for _, c := range []struct {
+		mbits     float64
+		roundTrip time.Duration
+	}{{2, 80 * time.Millisecond}, {20, 120 * time.Millisecond}, {20, 40 * time.Millisecond}, {20, 80 * time.Millisecond}} {
+		w := newWAN(t, 1, 400*mbit, 80*time.Millisecond)
+		b := w.broker(0)
+		b.topic("a", "x").backlog()
+		w.run(time.Second)
+		b.reset()
+		w.bytesPerSecond, w.roundTrip, b.sender.roundTrip, w.longestQueue = c.mbits*mbit, c.roundTrip, c.roundTrip, 0
+		w.run(5 * time.Second)
+		if w.longestQueue > time.Second {
+			t.Errorf("at %v Mbit/s and %v, the queue reached %v", c.mbits, c.roundTrip, w.longestQueue)
+		}
 	}
 }
 
@@ -477,7 +518,7 @@ func TestALargeMessageResumesAfterEachReset(t *testing.T) {
 	w.every(3*time.Second, b.reset)
 	large := b.topic("a", "x")
 	large.send(4e6)
-	w.run(25 * time.Second) // it takes 16 s with no reset
+	w.run(21 * time.Second) // it takes 16 s with no reset, and 2 s to connect six times
 	if large.arrived != 1 || large.losses > 0 || large.Pending() > 0 {
 		t.Errorf("it arrived %d times, and was given up %d times", large.arrived, large.losses)
 	}

@@ -14,6 +14,8 @@ const (
 	// targetDelay is how long bytes are meant to queue on their way to the other region, in all buffers together.
 	// A queue below noDelay may be mere noise.
 	targetDelay, noDelay = 100 * time.Millisecond, 20 * time.Millisecond
+	// Two times that differ by less than sameDelay may be those of one route.
+	sameDelay = 5 * time.Millisecond
 	// Each halving of a broker's rate below fastRate lets it queue for fairnessDelay longer. So the slowest of several
 	// gains on the others, until their parts of the link are about equal.
 	fairnessDelay, fastRate = 8 * time.Millisecond, 64 << 20
@@ -62,6 +64,13 @@ type window struct {
 	// standing is a delay that yielding did not shorten, and peakRate the highest rate since that was found.
 	standing, starvedSince time.Duration
 	peakRate               float64
+	former                 formerRate
+}
+
+// formerRate is what an earlier connection had found of a link. It is zero once it has been taken up or refuted.
+type formerRate struct {
+	estimate, capacity float64
+	wasFull            bool
 }
 
 type transmission struct {
@@ -74,10 +83,15 @@ type transmission struct {
 	heldUp bool
 }
 
-// restart forgets what is in flight and the rate, since a new connection may take another route.
-// The shortest round trip stays, since other
-// brokers may be keeping a queue.
+// restart forgets what is in flight. It puts the rate aside, since a new connection may take another route. The shortest
+// round trip stays, since other brokers may be keeping a queue.
 func (w *window) restart(now, roundTrip time.Duration) {
+	if w.capacity > w.former.capacity {
+		w.former = formerRate{estimate: w.estimate, capacity: w.capacity, wasFull: !w.isProbing(w.measuredAt)}
+	}
+	if (roundTrip - w.baseRoundTrip).Abs() > sameDelay+w.baseRoundTrip/16 {
+		w.former = formerRate{}
+	}
 	w.estimate, w.capacity, w.gain, w.flight, w.flightBytes = initialRate, 0, 1, nil, 0
 	w.fullAt, w.starvedSince = 0, now
 	w.baseRoundTrip = min(cmp.Or(w.baseRoundTrip, roundTrip), roundTrip)
@@ -188,6 +202,9 @@ func (w *window) acked(a ack, way *path) {
 		leap := maxLeap * float64(t.ahead) / max(w.roundTrip, targetDelay).Seconds()
 		w.capacity = max(w.capacity, min(float64(t.bytes)/carrying.Seconds()/2, leap))
 	}
+	if t.bytes >= minPacketSize/2 {
+		w.resume(now, t.bytes, carrying)
+	}
 
 	w.gain = w.gainAt(now, target)
 	if ahead := w.sendAt - now; ahead > 0 && w.rate() > before {
@@ -197,9 +214,27 @@ func (w *window) acked(a ack, way *path) {
 	w.checkStarved(now, t.heldUp && 0.6 < w.gain && w.gain < 1.02)
 }
 
+// resume goes back to the rate of the last connection if the first large packet of this one has crossed as fast.
+func (w *window) resume(now time.Duration, bytes int, carrying time.Duration) {
+	f := w.former
+	w.former = formerRate{}
+	if f.capacity == 0 || float64(bytes) < f.capacity*(carrying*4/5-sameDelay).Seconds() {
+		return
+	}
+	w.estimate, w.capacity = max(w.estimate, f.estimate), max(w.capacity, f.capacity)
+	if f.wasFull {
+		w.fullAt = now
+	}
+}
+
+// isProbing reports whether the link has had no queue lately.
+func (w *window) isProbing(now time.Duration) bool {
+	return w.fullAt == 0 || now-w.fullAt > 4*w.roundTrip+2*targetDelay
+}
+
 // gainAt returns how much faster than the estimate to send.
 func (w *window) gainAt(now, target time.Duration) float64 {
-	if w.fullAt == 0 || now-w.fullAt > 4*w.roundTrip+2*targetDelay {
+	if w.isProbing(now) {
 		// The link's rate is far from found. To overshoot for a round trip queues three times the target.
 		// Several brokers may return to their capacity at once, so each risks no more than the target for that.
 		probing := min(1+float64(3*targetDelay)/float64(w.roundTrip), maxGain)
