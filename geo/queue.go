@@ -24,12 +24,15 @@ type Flow struct {
 	// Tenant makes it a flow of data. Tenants get equal parts of a link, and so do the flows of one tenant.
 	// A flow with no tenant is of control datagrams, which overtake data.
 	Tenant string
-	// OnRoom, unless nil, is called when Room is no longer zero.
+	// OnRoom, unless nil, is called when Room has returned zero and no longer would.
 	OnRoom func()
 	// OnLoss, unless nil, is called when the link has given up on a datagram. Others may be lost with no call.
 	OnLoss func()
 
 	queuedBytes, quantum, pending atomic.Int64
+	// gathering says that a small datagram waits behind other flows. More could not leave any sooner, and cost both ends
+	// far less as one. refused says that Room has returned zero since OnRoom was last called.
+	gathering, refused atomic.Bool
 
 	// The queue's lock guards these.
 	share     share
@@ -38,7 +41,15 @@ type Flow struct {
 
 // Room returns how large the next datagram should be at most, or zero if enough is queued to keep the link busy.
 func (f *Flow) Room() int {
-	if quantum := cmp.Or(f.quantum.Load(), maxQuantum); f.queuedBytes.Load() < quantum {
+	if room := f.room(); room > 0 {
+		return room
+	}
+	f.refused.Store(true)
+	return f.room() // the link may have taken more before it could see that
+}
+
+func (f *Flow) room() int {
+	if quantum := cmp.Or(f.quantum.Load(), maxQuantum); f.queuedBytes.Load() < quantum && !f.gathering.Load() {
 		return int(quantum)
 	}
 	return 0
@@ -165,7 +176,8 @@ func (q *queue) add(d *datagram) bool {
 		return false
 	}
 	c.bytes += d.size + queueCharge
-	f.queuedBytes.Add(int64(d.size))
+	others := c.bytes - int(f.queuedBytes.Add(int64(d.size)))
+	f.gathering.Store(d.size < q.quantum/2 && others > q.quantum)
 	f.quantum.Store(int64(q.quantum))
 	f.pending.Add(1)
 	f.datagrams = append(f.datagrams, d)
@@ -227,7 +239,7 @@ func (q *queue) take(most, mostControl int) (next fragment, found bool) {
 		most = mostControl
 	}
 	f := c.next()
-	d, wasFull := f.datagrams[0], f.Room() == 0
+	d := f.datagrams[0]
 	next = fragment{d, d.taken, d.size - d.taken}
 	if !d.inChunks {
 		next.length = min(next.length, most)
@@ -240,6 +252,7 @@ func (q *queue) take(most, mostControl int) (next fragment, found bool) {
 	}
 	if len(f.datagrams) == 0 {
 		q.activeFlows--
+		f.gathering.Store(false)
 	}
 	c.bytes -= cost
 	f.queuedBytes.Add(-int64(next.length))
@@ -254,7 +267,7 @@ func (q *queue) take(most, mostControl int) (next fragment, found bool) {
 			heap.Fix(&s.parent.active, 0)
 		}
 	}
-	hasRoom := wasFull && f.Room() > 0
+	hasRoom := f.room() > 0 && f.refused.Swap(false)
 	q.mu.Unlock()
 	if hasRoom && f.OnRoom != nil {
 		f.OnRoom()

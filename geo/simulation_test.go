@@ -501,6 +501,39 @@ func TestTenantsTopicsAndBrokersShareALink(t *testing.T) {
 	}
 }
 
+func TestSmallMessagesGatherWhileTheyWaitForALink(t *testing.T) {
+	t.Parallel()
+	for mbits, gather := range map[float64]bool{4: true, 100: false} {
+		w := newWAN(t, 1, mbits*mbit, 80*time.Millisecond)
+		b, messages, unsent := w.broker(0), 0, 0
+		for i := range 200 {
+			// Each datagram has 200 bytes of headers, without which 4 Mbit/s would be twice enough.
+			tp, waiting := b.topic("a", "x"), 0
+			send := func() {
+				if waiting > 0 && tp.Room() > 0 {
+					tp.send(200 + 100*waiting)
+					unsent, waiting = unsent-waiting, 0
+				}
+			}
+			tp.OnRoom = func() { w.after(0, send) }
+			w.after(time.Duration(i)*400*time.Microsecond, func() {
+				w.every(80*time.Millisecond, func() {
+					messages, unsent, waiting = messages+1, unsent+1, waiting+1
+					send()
+				})
+			})
+		}
+		w.run(8 * time.Second)
+		datagrams, slowest := 0, time.Duration(0)
+		for _, tp := range b.topics {
+			datagrams, slowest = datagrams+len(tp.sentAt), max(slowest, tp.slowest)
+		}
+		if gathered := datagrams < messages*3/4; gathered != gather || slowest > time.Second || unsent > 1000 {
+			t.Errorf("at %v Mbit/s, %d messages took %d datagrams and up to %v, and %d are unsent", mbits, messages, datagrams, slowest, unsent)
+		}
+	}
+}
+
 func TestControlOvertakesDataButDoesNotStopIt(t *testing.T) {
 	t.Parallel()
 	w := newWAN(t, 1, 2*mbit, 80*time.Millisecond)
