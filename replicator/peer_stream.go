@@ -250,6 +250,8 @@ type inflightRequest struct {
 	oldest, newest int64
 }
 
+func (f *inflightRequest) age(now time.Time) time.Duration { return now.Sub(time.UnixMilli(f.newest)) }
+
 func (ost *originStream) behind() bool { return ost.acked.sequence < ost.mark }
 
 // blocked says that the peer has to get its next numbers elsewhere, or skip them.

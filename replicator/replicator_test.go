@@ -276,6 +276,36 @@ func TestExactThroughLossAndReloads(t *testing.T) {
 	}
 }
 
+func TestAQuietTopicGathersItsEntriesWhileItsPeerIsLate(t *testing.T) {
+	n := newNetwork(t)
+	a, b := n.region(t, "a", "b"), n.region(t, "b", "a")
+	a.publish(storage.Entry{}, "a-0")
+	a.drain()
+	n.setLoss(func(from, _, _ string) bool { return from == "b" })
+	for sent := 1; sent <= lateRequests; sent++ {
+		a.publish(storage.Entry{}, numbered("a", sent, sent+1)...)
+		regiontest.Eventually(t, "b holds it", func() bool { return len(b.texts("a")) == sent+1 })
+	}
+	topic := a.load()
+	stream := func(holds func(*sender, *originStream) bool) bool {
+		topic.mu.Lock()
+		defer topic.mu.Unlock()
+		return holds(topic.senders["b"], topic.senders["b"].stream.originStreams[0])
+	}
+	regiontest.Eventually(t, "b is late", func() bool {
+		return stream(func(s *sender, ost *originStream) bool { return s.gathers(time.Now(), ost) })
+	})
+	a.publish(storage.Entry{}, numbered("a", lateRequests+1, 20)...)
+	topic.Notify()
+	if stream(func(s *sender, ost *originStream) bool { return s.sending || len(ost.inflight) > lateRequests }) {
+		t.Error("a few entries were sent to a peer that is late")
+	}
+
+	n.setLoss(nil)
+	a.drain()
+	b.wantTexts("a", numbered("a", 0, 20))
+}
+
 func TestResendAfterLostReportsIsStoredOnce(t *testing.T) {
 	n := newNetwork(t)
 	a, b := n.region(t, "a", "b"), n.region(t, "b", "a")

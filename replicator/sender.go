@@ -1,6 +1,7 @@
 package replicator
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"time"
@@ -23,6 +24,8 @@ const (
 	peerWindow = 32 << 20
 	// A stream that has no more than quietBytes to send and in flight needs no turn at the peer's window.
 	quietBytes = 64 << 10
+	// A quiet stream lets its entries gather while it has lateRequests unanswered, the first for lateAfter beyond the usual.
+	lateRequests, lateAfter = 2, 100 * time.Millisecond
 )
 
 // peerQueue has the senders of all topics that have something for one peer. One goroutine serves them in turn, and
@@ -69,6 +72,8 @@ type sender struct {
 	sending, encoding bool
 	pause             ratePause
 	lag               lagTracker
+	// quickest is the shortest time from an entry's writing to the peer's ack of it, or zero.
+	quickest time.Duration
 	// confirmingSince is when either side began to wait for a subscription to be confirmed, or zero.
 	confirmingSince time.Time
 }
@@ -85,13 +90,28 @@ func newSender(t *Topic, st *peerStream) *sender {
 func (s *sender) reconcile(now time.Time) {
 	s.releaseWindow(s.stream.inflightBytes())
 	if !s.sending {
-		s.sending = s.stream.nextOriginStream() != nil && s.flow.Room() > 0 && !s.topic.protocol.isPaused(s.stream.region)
+		ost := s.stream.nextOriginStream()
+		s.sending = ost != nil && !s.gathers(now, ost) && s.flow.Room() > 0 && !s.topic.protocol.isPaused(s.stream.region)
 		if s.sending {
 			s.peer.add(s)
 		}
 	}
 	s.updateLag(now)
 	s.awaitingSubscriptionConfirm(now)
+}
+
+// gathers reports whether a few entries are to wait for a response. A request costs a peer about the same whatever it
+// carries, so one that is behind on many topics catches up only if they send fewer. The stream is awaiting a response
+// meanwhile, and so goes on or starts again as it would with a full window.
+func (s *sender) gathers(now time.Time, ost *originStream) bool {
+	return len(ost.inflight) >= lateRequests && s.quickest > 0 && ost.inflight[0].age(now) > s.quickest+lateAfter &&
+		int64(s.stream.inflightBytes())+s.topic.log.BytesFrom(ost.sent.index) <= quietBytes
+}
+
+func (s *sender) onAcked(f inflightRequest) {
+	age := max(f.age(time.Now()), time.Millisecond)
+	s.quickest = min(cmp.Or(s.quickest, age), age)
+	s.lag.onAcked(f)
 }
 
 // releaseWindow gives back to the peer's window what is no longer in flight.

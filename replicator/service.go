@@ -109,7 +109,7 @@ func (s *Service) Attach(topic string, log *storage.Log, hooks Hooks) *Topic {
 	}
 	parts := logParts{&log.Origins, &log.Sequences, &log.Replication, &log.Trimmer}
 	t.protocol = protocol{log: parts, random: rand.Uint64, onAcked: func(region string, f inflightRequest) {
-		t.senders[region].lag.onAcked(f)
+		t.senders[region].onAcked(f)
 	}}
 	t.subscriptions = newSubscriptions(t)
 	t.protocol.origin = originCheck{linksDue: s.started.Add(linkWait), keepsOrder: t.keepsOrder, acked: t.subscriptions.highestAcked}
