@@ -103,7 +103,7 @@ func TestPartitionsFollowTheCatalog(t *testing.T) {
 	}
 
 	c := r.raw()
-	for name, want := range map[string]pb.Code{"wide": pb.Code_NOT_ALLOWED, "wide-partition-3": pb.Code_TOPIC_NOT_FOUND} {
+	for name, want := range map[string]pb.Code{"wide": pb.Code_NOT_ALLOWED, "wide-partition-3": pb.Code_NOT_ALLOWED} {
 		var failure pb.Failure
 		c.send(pb.Kind_PRODUCER, &pb.OpenProducer{Topic: &name, Request: one})
 		c.expect(pb.Kind_ERROR, &failure)

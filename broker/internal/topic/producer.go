@@ -74,6 +74,7 @@ type Producer struct {
 	in             dispatch.Meter
 	dedup          deduplicator
 	wakeup         chan struct{} // wakes a producer that waits for the topic
+	corkedAt       time.Duration // since processStart, or zero; the publishing goroutine's own
 
 	mu      sync.Mutex
 	pending []pendingSend // incomplete from head on; the caller bounds them
@@ -122,7 +123,7 @@ func (p *Producer) Publish(ticket SendTicket, message []byte, metadata *wire.Met
 	if pendingReceipt != nil {
 		pendingReceipt.Copies = verdict.Copies
 	}
-	if !p.enqueue(pendingSend{ticket: ticket, began: time.Since(processStart), count: entry.Count, filtered: verdict.Outcome == dedup.Filtered, pendingReceipt: pendingReceipt}) {
+	if !p.enqueue(pendingSend{ticket: ticket, began: p.arrival(), count: entry.Count, filtered: verdict.Outcome == dedup.Filtered, pendingReceipt: pendingReceipt}) {
 		return true
 	}
 	p.set.throttles.Spend(int64(metadata.Count), int64(len(message)))
@@ -140,9 +141,23 @@ func (p *Producer) Publish(ticket SendTicket, message []byte, metadata *wire.Met
 
 // Cork has the messages that are published until Uncork go to the bookies together. The goroutine that publishes calls
 // both, and must not block between them.
-func (p *Producer) Cork() { p.appender.Cork() }
+func (p *Producer) Cork() {
+	p.corkedAt = time.Since(processStart)
+	p.appender.Cork()
+}
 
-func (p *Producer) Uncork() { p.appender.Uncork() }
+func (p *Producer) Uncork() {
+	p.corkedAt = 0
+	p.appender.Uncork()
+}
+
+// arrival returns when the message being published came, since processStart. Those of one cork share a reading of the clock.
+func (p *Producer) arrival() time.Duration {
+	if p.corkedAt != 0 {
+		return p.corkedAt
+	}
+	return time.Since(processStart)
+}
 
 // Refuse completes a send with the given error, after those before it.
 func (p *Producer) Refuse(ticket SendTicket, reason error) {
