@@ -128,6 +128,8 @@ var clientDefaults = map[string][]any{
 	"brokerClientTlsKeyStoreType":   {"JKS"},
 	"brokerClientSslFactoryPlugin":  {"org.apache.pulsar.common.util.DefaultPulsarSslFactory"},
 	"batchIndex":                    {-1.0},
+
+	"is_allow_auto_update_schema_with_replicator": {true}, // no policy stops another region's schemas
 }
 
 func isClientDefault(key string, data json.RawMessage) bool {

@@ -42,6 +42,7 @@ func TestClustersAndTenants(t *testing.T) {
 func TestAPolicyThatIsNotSetIsIgnoredInAnyBody(t *testing.T) {
 	r := start(t, "a")
 	const unset = `"offload_threshold": -1, "offload_threshold_in_seconds": -1, "is_allow_auto_update_schema": true, "encryption_required": false,
+		"is_allow_auto_update_schema_with_replicator": true,
 		"schema_auto_update_compatibility_strategy": "Full", "schema_compatibility_strategy": "UNDEFINED"`
 	r.expect("PUT /admin/v2/clusters/c", `{`+unset+`}`, http.StatusNoContent, "")
 	r.expect("PUT /admin/v2/tenants/new", `{"allowedClusters": ["a"], `+unset+`}`, http.StatusNoContent, "")
