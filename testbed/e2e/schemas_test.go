@@ -127,6 +127,19 @@ func TestSchemasReachEveryRegion(t *testing.T) {
 	}
 	eventually(t, func() error { return equal("the backlog", a.backlogTo(eu, orders)+a.backlogTo(south, orders), 0) })
 
+	// Only Pulsar's parser takes this definition. An admin counts from 0, and SQL decodes its messages, in another region.
+	const sloppy = "public/global/sloppy"
+	loose := &pulsar.BytesSchema{SchemaInfo: pulsar.SchemaInfo{Type: pulsar.AVRO, Schema: `// used before it is defined
+		{"type":"record","name":"R","fields":[{"name":"a","type":"E"},{"name":"b","type":{"type":"enum","name":"E","symbols":["X","Y"]}}]}`}}
+	check(t, a.admin().Schemas().CreateSchemaByPayload(sloppy, utils.PostSchemaPayload{SchemaType: "AVRO", Schema: loose.Schema}))
+	_, err := a.producer(pulsar.ProducerOptions{Topic: sloppy, Schema: loose}).Send(deadline(t), &pulsar.ProducerMessage{Payload: []byte{2, 0}})
+	check(t, err)
+	eventually(t, func() error {
+		rows, _ := geminga(t, "sql", "--url", b.HTTP, "--csv", `SELECT (value->>'a') || (value->>'b') FROM "`+sloppy+`"`).CombinedOutput()
+		return contains("the rows", string(rows), "YX")
+	})
+	check(t, contains("version 0", b.adminCommand("schemas get "+sloppy+" -v 0"), "before it is defined"))
+
 	// Version 0 means another schema in each region until the topic is replicated, and one producer outlasts that.
 	const late = "public/default/late"
 	a.publishTyped(late, "west", 10)
@@ -164,7 +177,7 @@ func TestSchemasReachEveryRegion(t *testing.T) {
 	awaitSchemas(kept, 1, a, b, c)
 	d.fault("isolate", west)
 	a.publishTyped(kept, "", 10)
-	_, err := b.request(http.MethodDelete, "/admin/v2/persistent/"+kept)
+	_, err = b.request(http.MethodDelete, "/admin/v2/persistent/"+kept)
 	check(t, err)
 	a.upload(split, "WEST")
 	b.upload(split, "EU")
