@@ -171,7 +171,7 @@ final class V5 extends Checks {
         StreamConsumer<String> a = keep(stream(v5("WEST_PULSAR"), topic, "a"));
         eventually("the namespace has moved", () -> request("WEST_HTTP", "POST", "/geminga/v1/failover/" + namespace,
                 "{\"from\": \"west\", \"to\": \"east\", \"skipChecks\": true}").body().contains("\"stage\":\"done\""));
-        StreamConsumer<String> b = keep(stream(v5("EAST_PULSAR"), topic, "b"));
+        StreamConsumer<String> b = keep(stream(v5("WEST_PULSAR"), topic, "b")); // it is sent on to east
         eventually("each has a partition in the new home", () -> {
             String stats = request("EAST_HTTP", "GET", "/admin/v2/persistent/" + namespace + "/t/partitioned-stats", "").body();
             return stats.contains("a-seg-0") && stats.contains("b-seg-1");
