@@ -277,17 +277,31 @@ var autoTopicCreationCodec = convertingCodec(
 var subscriptionTypes = []string{"Exclusive", "Shared", "Failover", "Key_Shared"}
 
 // subscriptionTypesCodec takes an empty list for no policy, which is how Pulsar reads it.
-var subscriptionTypesCodec = codec[[]string, []string]{
-	encode: regionListCodec.encode,
-	decode: func(types []string) ([]string, error) {
+var subscriptionTypesCodec = codec[[]string, []subscriptionType]{
+	encode: func(types []string) *[]subscriptionType {
+		if len(types) == 0 {
+			return nil
+		}
+		var shown []subscriptionType
 		for _, name := range types {
-			if !slices.Contains(subscriptionTypes, name) {
+			shown = append(shown, subscriptionType(name))
+		}
+		return &shown
+	},
+	decode: func(given []subscriptionType) (types []string, _ error) {
+		for _, name := range given {
+			if !slices.Contains(subscriptionTypes, string(name)) {
 				return nil, errcode.Invalid.Errorf("a subscription type is one of %v, not %.100q", subscriptionTypes, name)
 			}
+			types = append(types, string(name))
 		}
 		return sortedSet(types), nil
 	},
 }
+
+type subscriptionType string
+
+func (subscriptionType) Constants() []string { return subscriptionTypes }
 
 type autoSubscriptionCreationData struct {
 	Allow bool `json:"allowAutoSubscriptionCreation"`
