@@ -23,6 +23,7 @@ var suites = []suite{
 	javaSingleAddressSuite,
 	pythonSingleAddressSuite,
 	webSocketSuite,
+	sweepSuite,
 	toolsSuite(),
 	brokerTestsSuite(),
 	springSuite(),
