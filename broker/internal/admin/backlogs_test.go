@@ -81,6 +81,9 @@ func measuresBacklogs(t *testing.T, nodes ...*region) {
 			ids[1].LedgerID(), ids[1].EntryID(), ids[3].LedgerID(), ids[3].EntryID()))
 		r.expect(analyze, "{"+idBody(ids[2])+"}", http.StatusOK, `"entries":1,`)
 		r.expect(analyze, `{"excluded":true,`+idBody(ids[1])+"}", http.StatusOK, `"entries":1,`)
+		r.do("PUT "+orders+"/subscription/from-a-batch", `{"batchIndex":1,`+idBody(ids[3])+"}")
+		r.expect("POST "+orders+"/subscription/from-a-batch/analyzeBacklog", "", http.StatusOK, `"entries":1,`)
+		r.do("DELETE "+orders+"/subscription/from-a-batch", "")
 		r.expect("POST "+orders+"/subscription/none/analyzeBacklog", "", http.StatusNotFound, "no subscription")
 		r.expect("GET "+orders+"/backlog", "", http.StatusOK, `"messageBacklog":2,`)
 

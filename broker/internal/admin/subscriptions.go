@@ -51,8 +51,9 @@ func (h *subscriptionHandlers) list(r *request, t ops.Topic) (any, error) {
 	return nonNilSlice(all), err
 }
 
+// positionObject reads a message id as its entry, which for a message of a batch is the whole batch.
 func positionObject(p *storage.Position) jsonObject {
-	return jsonObject{"ledgerId": &p.Ledger, "entryId": &p.Entry, "partitionIndex": new(int)}
+	return jsonObject{"ledgerId": &p.Ledger, "entryId": &p.Entry, "partitionIndex": new(int), "batchIndex": new(int)}
 }
 
 func (h *subscriptionHandlers) create(r *request, s ops.Subscription) (any, error) {
