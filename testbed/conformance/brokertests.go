@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -27,9 +26,10 @@ func brokerTestsSuite() suite {
 		options: []string{"-Xmx1g", "-Dpulsar.allocator.pooled=true", "--add-opens=java.base/java.lang=ALL-UNNAMED"},
 	}
 	s := softwareSuite("Pulsar "+tests.jars.Version+"'s own tests of its broker, on the Java client", tests, sharedCluster)
-	s.testsPerShard, s.patience = 60, 20*time.Minute
-	s.quick = regexp.MustCompile(`^(NullValue|ExclusiveProducer|CreateSubscription)Test\.`)
-	s.slow = true
+	s.slow, s.testsPerShard, s.patience = true, 45, 20*time.Minute
+	s.racy = map[string]string{
+		"PerMessageUnAcknowledgedRedeliveryTest.testSharedAckedPartitionedTopic": "its sleeps must end between two ticks of the client's ack timeout",
+	}
 	list := s.prepare
 	s.prepare = func(ctx context.Context, w *workshop) (plan, error) {
 		all, err := list(ctx, w)
