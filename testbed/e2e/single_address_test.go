@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"encoding/binary"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -175,6 +176,8 @@ func TestOnePortServesAWholeRegion(t *testing.T) {
 	}
 	t.Run("certificates and permissions", r.checkPermissions)
 	t.Run("a token that expires", r.checkRefresh)
+	t.Run("a client that is cut off", r.checkCutOff)
+	t.Run("the region's own address", r.checkRegionAddress)
 	t.Run("the command line and WebSocket", r.checkTools)
 	t.Run("a broker of another region", r.checkForeignBroker)
 	t.Run("faults", r.checkFaults)
@@ -276,6 +279,42 @@ func (r *hiddenRegion) checkRefresh(t *testing.T) {
 	})
 	s.advance()
 	check(t, equal("the producer's connection", r.stats(t, topic).Publishers[0].Address, before))
+}
+
+// The relay must not answer for a client when the owner asks whether that is still there.
+func (r *hiddenRegion) checkCutOff(t *testing.T) {
+	const topic = "public/default/abandoned"
+	r.relayed(t, topic)
+	port, err := net.Listen("tcp", "127.0.0.1:0")
+	check(t, err)
+	link := proxy.Link{Out: new(proxy.Gate), Back: new(proxy.Gate)}
+	way := proxy.Start(port, r.balancer.Address(), 0, proxy.Fixed(link))
+	t.Cleanup(way.Close)
+	first := r.asAdmin(t, "pulsar+ssl")
+	first.Pulsar = "pulsar+ssl://" + way.Address()
+	first.subscribe(topic)
+	link.Out.Shut()
+	link.Back.Shut()
+	defer link.Out.Open()
+	defer link.Back.Open()
+	r.asAdmin(t, "pulsar+ssl").subscribe(topic)
+}
+
+// A proxy that speaks HTTP would not carry a producer, so a lookup through one names the region's service URL.
+func (r *hiddenRegion) checkRegionAddress(t *testing.T) {
+	const topic = "public/default/tools"
+	address := startBalancer(t, r.ports...).Address()
+	r.run(t, "", "admin clusters update "+west+" --broker-url-secure pulsar+ssl://"+address).succeeds()
+	for via, want := range map[string]string{"": r.balancer.Address(), "1.1 ingress": address} {
+		request, err := http.NewRequestWithContext(deadline(t), http.MethodGet, "https://"+r.balancer.Address()+"/lookup/v2/topic/persistent/"+topic, nil)
+		check(t, err)
+		request.Header = http.Header{"Authorization": {"Bearer " + r.token}, "Via": {via}}
+		response, err := r.web.Do(request)
+		check(t, err)
+		var found struct{ BrokerURLTLS string }
+		check(t, errors.Join(json.NewDecoder(response.Body).Decode(&found), response.Body.Close()))
+		check(t, equal("the broker via "+via, found.BrokerURLTLS, "pulsar+ssl://"+want))
+	}
 }
 
 func (r *hiddenRegion) checkTools(t *testing.T) {
@@ -457,7 +496,22 @@ func TestClientsMoveBetweenRegionsThatEachHaveOneAddress(t *testing.T) {
 	servedIn(west)
 	home.failover("--from us-west --to eu-central").succeeds()
 	servedIn(eu)
+
+	// A name that led to eu-central is pointed back, and keeps the connections that it has.
+	name := startBalancer(t, hosts[eu]...)
+	var late []*movingConsumer
+	for _, scheme := range []string{"pulsar", "http"} {
+		options := pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "late " + scheme, ReplicateSubscriptionState: true}
+		late = append(late, node{Pulsar: scheme + "://" + name.Address(), t: t}.startMovingConsumer(options, nil))
+	}
+	name.Lead(hosts[west]...)
 	home.failover("--from us-west --to eu-central --undo").succeeds()
+	for _, m := range late {
+		eventually(t, func() error {
+			return equal("consumers of "+m.Subscription()+" in "+west, len(home.stats(topic).Subscriptions[m.Subscription()].Consumers), 1)
+		})
+		m.Close()
+	}
 	servedIn(west)
 	s.finish()
 	s.producer.Close()

@@ -88,7 +88,7 @@ func (r *Resolver) wayTo(owner cluster.Member, q Request) (Endpoint, error) {
 		// A service URL that only lists the brokers is no better than the owner's own address.
 		region, err := r.AddressesOf(r.region).Via(q.Listener)
 		if host := cmp.Or(region.PulsarTLS, region.Pulsar); err == nil && host != "" && (!found || !r.IsBrokerAddress(host)) {
-			region.Redirect = false
+			region.Redirect, region.Name = false, owner.Name
 			return region, nil
 		}
 	}
