@@ -170,7 +170,7 @@ func TestAnyNodeAnswersForTopicsOnAll(t *testing.T) {
 		next.expect("GET "+wide+"/retention", "", 200, fmt.Sprint(70+i))
 		plain := fmt.Sprint("/admin/v2/persistent/acme/wide/plain-", i)
 		r.expect("PUT "+plain, "", 204, "")
-		next.expect("PUT "+plain, "", 409, "exists already")
+		next.expect("PUT "+plain, "", 409, "already exists")
 		next.expect("DELETE "+plain, "", 202, `"pendingRegions":["b"]`)
 		r.expect("GET "+plain+"/stats", "", 404, "does not exist")
 	}

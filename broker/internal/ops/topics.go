@@ -30,7 +30,7 @@ func (o *Topics) Create(ctx context.Context, caller adminrpc.Caller, t Topic) er
 	if exists, err := o.Lookup.Exists(ctx, t.Name); err != nil {
 		return err
 	} else if exists || t.Partitions > 0 {
-		return errcode.Exists.Errorf("topic %s exists already", t.Name)
+		return errcode.Exists.Errorf("topic %s already exists", t.Name)
 	}
 	return doAtOwner(ctx, o.Options, caller, t.Name, call(CreateTopicRoute), func() error {
 		return o.Topics.WithTopicLimit(ctx, t.Name.Namespace, 1, func() error {
@@ -46,12 +46,12 @@ func (o *Topics) CreatePartitioned(ctx context.Context, t Topic, count int) erro
 		return errcode.NotAllowed.Errorf("%s holds the topic policies of its namespace, and cannot have partitions", t.Name)
 	}
 	if t.Partitions > 0 {
-		return errcode.Exists.Errorf("the partitioned topic %s exists already", t.Name)
+		return errcode.Exists.Errorf("the partitioned topic %s already exists", t.Name)
 	}
 	if exists, err := o.Storage.HasLog(ctx, t.Name.LogName()); err != nil {
 		return err
 	} else if exists {
-		return errcode.Exists.Errorf("topic %s exists already, without partitions", t.Name)
+		return errcode.Exists.Errorf("topic %s already exists, without partitions", t.Name)
 	}
 	return o.Topics.WithTopicLimit(ctx, t.Name.Namespace, count, func() error { return o.Catalog.Partitions.Create(ctx, t.Name, count) })
 }
