@@ -50,7 +50,7 @@ func main() {
 	flag.StringVar(&o.out, "out", "geminga-data/bench", "`folder` for results.json, results.md and results.svg")
 	flag.StringVar(&o.dir, "dir", os.TempDir(), "a `folder` on the disk that the servers are to use")
 	flag.StringVar(&o.cache, "cache", filepath.Join(cache, "geminga-bench"), "`folder` for the peers' programs")
-	flag.BoolVar(&o.profile, "profile", false, "save CPU profiles of Geminga's nodes and of the client in -out, which slows both")
+	flag.BoolVar(&o.profile, "profile", false, "save profiles in -out, of the CPU and allocations of Geminga's nodes and of the client's CPU, which slows both")
 	flag.Usage = usage
 	flag.Parse()
 
