@@ -219,7 +219,7 @@ func (s *Store) writeGroup() error {
 		return fmt.Errorf("%w: %w", ErrFailed, err)
 	}
 	w := s.active
-	w.valueLog.Unread = start.UnixNano()-s.lastRead.Load() > int64(idleAfter)
+	w.valueLog.Unread = s.reading.idle(start)
 	if err := w.commit(g); errors.Is(err, ErrFull) {
 		return err
 	} else if err != nil {

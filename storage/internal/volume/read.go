@@ -8,6 +8,7 @@ import (
 	"maps"
 	"math"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/dgraph-io/badger/v4"
@@ -26,7 +27,6 @@ func (s *Store) Read(ledger, first, end int64, maxBytes int) ([][]byte, error) {
 	if first < 0 || end <= first {
 		return nil, fmt.Errorf("ledger %d: entries %d up to %d are no range", ledger, first, end)
 	}
-	s.lastRead.Store(time.Now().UnixNano())
 	var tried []*ledgerExtent
 	cause := errors.New("no intact copy is left")
 	for {
@@ -42,12 +42,35 @@ func (s *Store) Read(ledger, first, end int64, maxBytes int) ([][]byte, error) {
 		}
 		entries, err := s.readExtent(ext, first, end, maxBytes)
 		if len(entries) > 0 {
+			s.reading.count(entries)
 			return entries, nil
 		}
 		if err != nil {
 			tried, cause = append(tried, ext), err
 		}
 	}
+}
+
+// readActivity tells whether the store has readers that the page cache is worth keeping for. The odd read, as of a
+// topic that is loaded or deleted, does not count.
+type readActivity struct {
+	bytes atomic.Int64 // read since last
+	last  atomic.Int64 // when they reached a commit's worth, in Unix nanoseconds
+}
+
+func (a *readActivity) count(entries [][]byte) {
+	size := 0
+	for _, entry := range entries {
+		size += len(entry)
+	}
+	if a.bytes.Add(int64(size)) >= maxCommitBytes {
+		a.bytes.Store(0)
+		a.last.Store(time.Now().UnixNano())
+	}
+}
+
+func (a *readActivity) idle(now time.Time) bool {
+	return now.UnixNano()-a.last.Load() > int64(idleAfter)
 }
 
 // locate finds the newest extent, other than those tried, that should have the entry.

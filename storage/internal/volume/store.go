@@ -54,7 +54,7 @@ type Store struct {
 	inventory  *inventory
 	lastID     atomic.Int64
 	unchecked  atomic.Int64 // the ledgers below it
-	lastRead   atomic.Int64 // in Unix nanoseconds
+	reading    readActivity
 
 	pending *requestQueue
 	queued  atomic.Int64
