@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/groups"
 	"github.com/geminga-mq/geminga/broker/internal/lookup"
@@ -79,7 +80,8 @@ func newScalableTopics(c clientContext) *scalableTopics {
 	}
 }
 
-// layoutOf may create a partitioned topic, as a client's question about partitions does.
+// layoutOf may create a partitioned topic, as a client's question about partitions does. It waits out temporary failures, which
+// the client would hand to its application.
 func (s *scalableTopics) layoutOf(ctx context.Context, name names.Topic, mayCreate bool) (layout, error) {
 	if parent, index := name.Partition(); index >= 0 {
 		return layout{}, errcode.NotAllowed.Errorf("the v5 API opens whole topics: name %s, not one of its partitions", parent)
@@ -87,7 +89,14 @@ func (s *scalableTopics) layoutOf(ctx context.Context, name names.Topic, mayCrea
 	if !name.Persistent {
 		return layout{}, notSupported("non-persistent topics in the v5 API are")
 	}
-	count, err := s.partitionsOf(ctx, name, mayCreate)
+	var count int
+	temporary := func(err error) bool {
+		return errcode.Of(err) == errcode.Unavailable && !s.server.options.Node.Detached()
+	}
+	err := tasks.RetryIf(ctx, tasks.Backoff{Min: 50 * time.Millisecond, Max: time.Second}, temporary, func() (err error) {
+		count, err = s.partitionsOf(ctx, name, mayCreate)
+		return err
+	})
 	s.following.Do(func() { s.server.tasks.Go(s.follow) })
 	return layout{name, count}, err
 }
