@@ -99,7 +99,7 @@ func (ps *Partitions) Create(ctx context.Context, topic names.Topic, count int) 
 	}
 	return ps.store.update(ctx, topicPath(topic), func(r record.Record) (record.Record, error) {
 		if ps.Count(topic) > 0 {
-			return r, errcode.Exists.Errorf("the partitioned topic %s exists already", topic)
+			return r, errcode.Exists.Errorf("the partitioned topic %s already exists", topic)
 		}
 		if has := r.Counts[partitionsCount]; has > count {
 			for _, region := range ps.namespaces.OtherServingRegions(topic.Namespace) {

@@ -224,7 +224,7 @@ func (s *store) create(ctx context.Context, path record.Path, values fields, che
 			return parent, err
 		}
 		if r, exists := s.Find(path); exists {
-			return r, errcode.Exists.Errorf("%s exists already", strings.Replace(key, "/", " ", 1))
+			return r, errcode.Exists.Errorf("%s already exists", strings.Replace(key, "/", " ", 1))
 		}
 		r, err := s.NewRecord(parent, key)
 		r = s.setFields(r, values)

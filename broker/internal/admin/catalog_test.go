@@ -112,7 +112,7 @@ func TestABadRequestSaysWhyAndChangesNothing(t *testing.T) {
 		{"PUT /admin/v2/clusters/c", `{"serviceUrl":"c.example:8080"}`, 400, "serviceUrl should look like http://host:port"},
 		{"POST /admin/v2/clusters/a", `{"brokerServiceUrl":"http://a.example"}`, 400, "should look like pulsar://host:port"},
 		{"PUT /admin/v2/clusters/c", `{"serviceUrlTls":"https://me:secret@c.example"}`, 400, "may not hold a user or password"},
-		{"PUT " + shop, "null", 409, "exists already"},
+		{"PUT " + shop, "null", 409, "already exists"},
 		{create, `{"entryFilters":{"entryFilterNames":"f"},"migrated":false}`, 501, "sets entryFilters, which"},
 		{create, `{"auth_policies":{"namespace_auth":{"role":["fly"]}}}`, 412, "fly"},
 		{create, `{"bundles":{"boundaries":["0x00000000","0x10000000"]}}`, 400, "to 0xffffffff"},
