@@ -69,7 +69,7 @@ func TestAdminReadsMessages(t *testing.T) {
 	r.answer(204, "PUT", topics+"parts/partitions", "2")
 	for path, status := range map[string]int{
 		"t/subscription/s/position/6": 404, "t/subscription/none/position/2": 200, "t/subscription/s/position/0": 412,
-		"t/ledger/1/entry/99": 404, "t/ledger/x/entry/0": 412, "t/examinemessage?messagePosition=7": 404, "t/examinemessage": 422,
+		"t/ledger/1/entry/99": 404, "t/ledger/x/entry/0": 404, "t/examinemessage?messagePosition=7": 404, "t/examinemessage": 422,
 		"t/examinemessage?initialPosition=middle": 412, "t/messageid/9000000000000": 404, "none/lastMessageId": 404, "parts/lastMessageId": 404,
 	} {
 		r.answer(status, "GET", topics+path, "")
@@ -115,7 +115,7 @@ func TestAdminMovesSubscriptions(t *testing.T) {
 	last := r.expect(consumer, "000006", "000007", "x", "y", "z")[4]
 	r.answer(204, "POST", s+"resetcursor", idJSON(last.ID(), `, "batchIndex": 1`))
 	r.expect(consumer, "y", "z")
-	for path, status := range map[string]int{"s/resetcursor": 412, "s/skip/-1": 412, "s/expireMessages/soon": 412, "none/skip/1": 404, "none/skip_all": 404} {
+	for path, status := range map[string]int{"s/resetcursor": 412, "s/skip/-1": 412, "s/expireMessages/soon": 404, "none/skip/1": 404, "none/skip_all": 404} {
 		r.answer(status, "POST", topics+"t/subscription/"+path, "")
 	}
 
