@@ -157,6 +157,24 @@ func TestALedgerMadeAheadGoesIfItIsNotUsed(t *testing.T) {
 	}
 }
 
+func TestAPlacementHoldsForALedgerThatWasBeingMadeWhenItWasSet(t *testing.T) {
+	t.Parallel()
+	s, store := startWithStallingStore(t, Options{})
+	l := openLog(t, s)
+	store.stallNext(func(r cluster.Record) bool { return strings.HasPrefix(r.Key, l.records.partKey(segmentPart)) })
+	l.NewAppender().Append(message(0), func(Position, error) {})
+	<-store.stalled
+
+	l.SetPlacement(Placement{Policy: "elsewhere", Bookies: func(string) bool { return false }})
+	outcome := make(chan error, 1)
+	l.NewAppender().Append(message(1), func(_ Position, err error) { outcome <- err })
+	store.outcome <- nil
+	if err := <-outcome; err == nil {
+		t.Error("an entry was stored on a bookie that its placement bars")
+	}
+	wantNoOrphans(t, s)
+}
+
 func TestASeekThatIsBeingSavedOutlastsItsCaller(t *testing.T) {
 	t.Parallel()
 	s, store := startWithStallingStore(t, Options{})

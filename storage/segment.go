@@ -19,7 +19,7 @@ import (
 
 var segmentFormat = stored.Format{Name: "log segment record", Version: 1}
 
-// Segment is one ledger of a log. Until it is sealed, its record holds only the first three fields.
+// Segment is one ledger of a log. Until it is sealed, only the first three fields of its record count.
 type Segment struct {
 	Ledger int64 `json:"ledger"`
 	// Start is the index of its first entry.

@@ -139,6 +139,8 @@ type logWriter struct {
 type openLedger struct {
 	writer  *ledger.Writer
 	segment *Segment
+	// madeUnder is the log's placement from before the members were chosen.
+	madeUnder *Placement
 }
 
 type queuedAppend = appendq.Append[pendingAppend]
@@ -444,6 +446,9 @@ func (w *logWriter) openNext() {
 	s.Start, s.Before, s.Written = w.chain.end, w.summary.ownCount, time.Now().UnixMilli()
 	w.chain.segments = append(w.chain.segments, s)
 	w.readProgress() // a writer that is broken from the start never calls back
+	if w.open.madeUnder != w.placementPolicy.Load() && w.shouldLeave(w.open.writer) {
+		w.queue.RollOver() // SetPlacement could not see a ledger that was being made
+	}
 }
 
 func (w *logWriter) createLedger() {
@@ -479,6 +484,7 @@ func (w *logWriter) createAhead() {
 
 // makeLedger gives a segment a new ledger, and records both. key returns where the segment's record goes. mu is not held.
 func (w *logWriter) makeLedger(ctx context.Context, s *Segment, key func(*logRecords) string) (*openLedger, error) {
+	madeUnder := w.placementPolicy.Load()
 	record, err := w.service.ledgers.Prepare(ctx, w.ledgerMetadata(""), w.placement(), false)
 	if err != nil {
 		return nil, err
@@ -490,7 +496,7 @@ func (w *logWriter) makeLedger(ctx context.Context, s *Segment, key func(*logRec
 	if err != nil {
 		return nil, err
 	}
-	return &openLedger{segment: s, writer: w.service.ledgers.Write(record, false, w.progressCallback())}, nil
+	return &openLedger{segment: s, writer: w.service.ledgers.Write(record, false, w.progressCallback()), madeUnder: madeUnder}, nil
 }
 
 // awaitDiskSpace holds the log's appends back while too many disks are full, but about to have space again.
