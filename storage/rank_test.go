@@ -58,3 +58,14 @@ func TestEntriesTellWhatTheirWriterHeld(t *testing.T) {
 		}
 	}
 }
+
+func TestAnOriginsFirstEntryTellsAllThatItsWriterHolds(t *testing.T) {
+	far, before, after := Origin{"far", 1}, Origin{"here", 2}, Origin{"here", 3}
+	sequencer := Sequencer{Stored: new(MarkOf(far, 7))}
+	sequencer.Number(&Entry{Time: 1}, before, true)
+	first := Entry{Time: 2}
+	sequencer.Number(&first, after, true)
+	if first.Seen.Of(far) != 7 || first.Seen.Of(before) != 1 {
+		t.Errorf("it has seen %v", first.Seen)
+	}
+}

@@ -288,7 +288,7 @@ func (s *Sequencer) takeSeen(e *Entry) Marks {
 	if e.Local {
 		return nil
 	}
-	if !s.continues || e.Sequence%seenInterval == 0 {
+	if !s.continues || e.Sequence == firstSequence || e.Sequence%seenInterval == 0 {
 		for _, marks := range [...]Marks{*s.Stored, s.Pending} {
 			for origin := range marks.All() {
 				if origin != e.Origin {
