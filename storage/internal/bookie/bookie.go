@@ -36,8 +36,8 @@ type Env struct {
 	Disk Disk
 	// IsOpen reads whether a ledger is open with this bookie among its members.
 	IsOpen func(ledger int64, done func(open bool, err error))
-	// RunBlocking runs work that waits for the disk.
-	RunBlocking func(work func())
+	// RunBlocking starts work that waits for the disk, unless the bookie is closing. Its caller may be the disk's committer.
+	RunBlocking func(work func()) (started bool)
 }
 
 // Query asks for a run of entries from First, up to End and about MaxBytes.
@@ -135,9 +135,9 @@ func (b *Bookie) Read(q Query, done func([][]byte, error)) {
 	b.afterFence(q.Fence, q.Ledger, func(err error) {
 		if err != nil {
 			done(nil, err)
-			return
+		} else if !b.env.RunBlocking(func() { done(b.env.Disk.Read(q.Ledger, q.First, q.End, q.MaxBytes)) }) {
+			done(nil, volume.ErrClosed)
 		}
-		b.env.RunBlocking(func() { done(b.env.Disk.Read(q.Ledger, q.First, q.End, q.MaxBytes)) })
 	})
 }
 

@@ -145,10 +145,8 @@ func (l *Local) startRead(work func(context.Context)) (started bool) {
 	})
 }
 
-func (l *Local) runBlocking(work func()) {
-	if !l.startRead(func(context.Context) { work() }) {
-		work()
-	}
+func (l *Local) runBlocking(work func()) (started bool) {
+	return l.startRead(func(context.Context) { work() })
 }
 
 // StartGarbageCollector drops ledgers from the disk as their records go, until Close.

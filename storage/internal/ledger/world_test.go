@@ -96,8 +96,11 @@ func (n *simulatedNode) restart() {
 	n.incarnation++
 	n.queue, n.calls = nil, nil
 	n.bookie = bookie.New(bookie.Env{
-		Disk:        n,
-		RunBlocking: n.later,
+		Disk: n,
+		RunBlocking: func(work func()) bool {
+			n.later(work)
+			return true
+		},
 		IsOpen: func(id int64, done func(bool, error)) {
 			n.later(func() {
 				open := n.world.ledgers[id].State == Open
