@@ -116,6 +116,7 @@ type Progress struct {
 	terminal bool
 	next     time.Time
 	drawn    int // the width of the line on the terminal
+	stopped  bool
 }
 
 func NewProgress(out io.Writer) *Progress {
@@ -124,7 +125,7 @@ func NewProgress(out io.Writer) *Progress {
 
 // Show replaces the line, unless it was shown a moment ago.
 func (p *Progress) Show(format string, args ...any) {
-	if time.Now().Before(p.next) {
+	if p.stopped || time.Now().Before(p.next) {
 		return
 	}
 	line := Printable(fmt.Sprintf(format, args...))
@@ -142,6 +143,12 @@ func (p *Progress) Show(format string, args ...any) {
 func (p *Progress) Notice(format string, args ...any) {
 	p.End()
 	fmt.Fprintln(p.out, Printable(fmt.Sprintf(format, args...)))
+}
+
+// Stop is End for good, for other output that may break off within a line, which the next Show would overwrite.
+func (p *Progress) Stop() {
+	p.End()
+	p.stopped = true
 }
 
 // End clears the line, for other output.

@@ -56,7 +56,7 @@ A QUERY of - is read from standard input. The tables are:
 		}
 		// SQLite cannot be interrupted between two rows of a result. Its files have no names, so they end with the program.
 		_, err = cli.Await(cmd.Context(), func() (any, error) {
-			if err := runQuery(cmd.Context(), s, text, *littleEndian, results, cmd.ErrOrStderr()); err != nil {
+			if err := runQuery(cmd.Context(), s, text, *littleEndian, results, cli.IsTerminal(cmd.OutOrStdout()), cmd.ErrOrStderr()); err != nil {
 				return nil, err
 			}
 			return nil, out.Flush()
@@ -80,7 +80,7 @@ func queryArgument(cmd *cobra.Command, args []string) (string, error) {
 	return string(text), err
 }
 
-func runQuery(ctx context.Context, s *nodeclient.Client, text string, littleEndian bool, results resultWriter, notices io.Writer) error {
+func runQuery(ctx context.Context, s *nodeclient.Client, text string, littleEndian bool, results resultWriter, toTerminal bool, notices io.Writer) error {
 	// The query is checked first, so that a mistake in it costs no reading.
 	q, err := query.Prepare(ctx, text, tables.Columns)
 	if err != nil {
@@ -110,7 +110,10 @@ func runQuery(ctx context.Context, s *nodeclient.Client, text string, littleEndi
 	}
 	progress.End()
 	err = q.Run(ctx, results.begin, func(cells []any) error {
-		progress.End() // the table may still be being read
+		if toTerminal {
+			progress.Stop() // the table may still be being read
+		}
+		progress.End()
 		return results.row(cells)
 	})
 	if err != nil {

@@ -306,17 +306,18 @@ func (s *scan) each(ctx context.Context, visit func(*message) error) error {
 			if p.Incarnation != bounds.Incarnation || p.Next <= next {
 				return fmt.Errorf("%s was deleted while it was being read; run the query again", log)
 			}
+			// At once, since a LIMIT may end the reading.
+			if p.First > next && !trimmed {
+				trimmed = true
+				s.region.Progress.Notice("Some messages of %s were trimmed before they could be read.", log)
+			}
 			for _, e := range p.Entries {
 				if err := visitEntry(ctx, log, e, &chunks, count); err != nil {
 					return err
 				}
 			}
-			trimmed = trimmed || p.First > next
 			passed, next = passed+min(p.Next, bounds.End)-next, p.Next
 			s.region.Progress.Show("Reading %s: %d%%, %d messages", s.topic.Local, 100*passed/total, messages)
-		}
-		if trimmed {
-			s.region.Progress.Notice("Some messages of %s were trimmed before they could be read.", log)
 		}
 		if unfinished := chunks.unfinished(); unfinished > 0 {
 			s.region.Progress.Notice("Chunked messages of %s that are left out, since not all their chunks are there: %d.", log, unfinished)
