@@ -136,6 +136,13 @@ func relax(messages []*pb.DescriptorProto, enums []*pb.EnumDescriptorProto) (fla
 	}
 	for _, m := range messages {
 		m.ReservedName, m.ReservedRange = nil, nil
+		named := map[string]bool{}
+		for _, f := range m.Field { // before any is taken out
+			if named[f.GetName()] {
+				flaw = fmt.Errorf("field %.200q is declared twice", f.GetName())
+			}
+			named[f.GetName()] = true
+		}
 		m.Field = slices.DeleteFunc(m.Field, func(f *pb.FieldDescriptorProto) bool { return f.GetNumber() > int32(protowire.MaxValidNumber) })
 		for _, f := range m.Field {
 			f.Proto3Optional = nil
