@@ -382,6 +382,27 @@ func TestTheRateIsForgottenIfAResetBringsASlowerLink(t *testing.T) {
 	}
 }
 
+// With nothing to send again, the first packet is small, and takes too little time to tell two fast links apart.
+func TestAnIdleLinksRateIsResumedNoFurtherThanItsFirstPacketWarrants(t *testing.T) {
+	t.Parallel()
+	for _, mbits := range []float64{12, 20, 50} {
+		w := newWAN(t, 1, 1000*mbit, 80*time.Millisecond)
+		b := w.broker(0)
+		for range 8 {
+			b.topic("a", "x").send(4e6)
+		}
+		w.run(2 * time.Second)
+		b.reset()
+		w.bytesPerSecond, w.longestQueue = mbits*mbit, 0
+		w.run(time.Second)
+		b.topic("a", "x").backlog()
+		w.run(5 * time.Second)
+		if w.longestQueue > time.Second {
+			t.Errorf("at %v Mbit/s, the queue reached %v", mbits, w.longestQueue)
+		}
+	}
+}
+
 func TestABurstAfterIdlenessCrossesInOneTrip(t *testing.T) {
 	t.Parallel()
 	w := newWAN(t, 1, 1000*mbit, 80*time.Millisecond)

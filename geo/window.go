@@ -221,8 +221,10 @@ func (w *window) resume(now time.Duration, bytes int, carrying time.Duration) {
 	if f.capacity == 0 || float64(bytes) < f.capacity*(carrying*4/5-sameDelay).Seconds() {
 		return
 	}
-	w.estimate, w.capacity = max(w.estimate, f.estimate), max(w.capacity, f.capacity)
-	if f.wasFull {
+	// A packet that took less than sameDelay refutes no rate, though the link may now be a hundred times slower.
+	warranted := 1.5 * float64(bytes) / carrying.Seconds()
+	w.estimate, w.capacity = max(w.estimate, min(f.estimate, warranted)), max(w.capacity, min(f.capacity, warranted))
+	if f.wasFull && f.estimate <= warranted {
 		w.fullAt = now
 	}
 }
