@@ -12,6 +12,7 @@ import (
 	"github.com/nats-io/nats-server/v2/server"
 
 	"github.com/geminga-mq/geminga/cluster/regiontest"
+	"github.com/geminga-mq/geminga/internal/certs/certstest"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -137,4 +138,25 @@ func TestAFarExternalNATSIsSentEachByteOnce(t *testing.T) {
 	if stats.InBytes > int64(len(payload))*6/5 || b.receiver.conn.Stats().Reconnects > 0 {
 		t.Errorf("%d bytes were sent for %d, or the receiver hung up", stats.InBytes, len(payload))
 	}
+}
+
+func TestAHandshakeWithAFarExternalNATSMayTakeSeveralRoundTrips(t *testing.T) {
+	t.Parallel()
+	ca := certstest.NewCA(t)
+	files := certstest.Open(t, ca.Node("nats"))
+	shared, err := server.NewServer(&server.Options{
+		Host: "127.0.0.1", Port: server.RANDOM_PORT, NoSigs: true, NoLog: true, TLSTimeout: 60, AuthTimeout: 60, TLSConfig: files.Server(files),
+	})
+	must(t, err)
+	shared.Start()
+	t.Cleanup(shared.Shutdown)
+	if !shared.ReadyForConnections(time.Minute) {
+		t.Fatal("NATS did not start")
+	}
+	far := startProxy(t, shared.Addr().String())
+	far.delayBack.Store(int64(externalTimeout * 2 / 5))
+	a := startWith(t, Options{
+		Region: "a", Node: "one", Catalog: openCatalog(t, "a"), URLs: []string{"tls://" + far.address}, ExternalTLS: certstest.Open(t, ca.Client("a")),
+	})
+	regiontest.Eventually(t, "the node hears itself through the server", func() bool { return a.Up("a") })
 }

@@ -16,6 +16,8 @@ type proxy struct {
 	cut     atomic.Bool
 	// These are the pauses after each 16 KiB towards the target, and back.
 	pace, paceBack atomic.Int64
+	// delayBack is how long whatever the target sends is held.
+	delayBack atomic.Int64
 }
 
 func startProxy(t testing.TB, target string) *proxy {
@@ -50,7 +52,7 @@ func (p *proxy) serve(near net.Conn, target string) {
 	var back sync.WaitGroup
 	defer back.Wait()
 	defer far.Close()
-	back.Go(func() { p.copy(near, far, &dead, &p.paceBack) })
+	back.Go(func() { p.copy(near, delayedReader{far, &p.delayBack}, &dead, &p.paceBack) })
 	p.copy(far, near, &dead, &p.pace)
 }
 
@@ -69,4 +71,15 @@ func (p *proxy) copy(to io.Writer, from io.Reader, dead *atomic.Bool, pace *atom
 			time.Sleep(time.Duration(pace.Load()))
 		}
 	}
+}
+
+type delayedReader struct {
+	io.Reader
+	delay *atomic.Int64
+}
+
+func (r delayedReader) Read(p []byte) (int, error) {
+	n, err := r.Reader.Read(p)
+	time.Sleep(time.Duration(r.delay.Load()))
+	return n, err
 }

@@ -28,7 +28,8 @@ const (
 	// senderBacklog is how many messages may wait for one sender's goroutine before they hold up the others.
 	senderBacklog = 32
 
-	externalTimeout = time.Second // for the region's own external NATS
+	// externalTimeout is for each answer of the region's own external NATS.
+	externalTimeout = time.Second
 )
 
 // receiver takes what other nodes send to this one from the region's NATS. It answers pings at once, and gives
@@ -91,7 +92,7 @@ func startReceiver(l *Links, external []geoaddr.Address) (*receiver, error) {
 		o.RetryOnFailedConnect = true
 		o.IgnoreAuthErrorAbort = true
 		o.ReconnectWait = maxRetryDelay
-		o.Timeout = externalTimeout
+		o.Timeout = attemptTimeout
 		o.FlusherTimeout = externalTimeout
 		o.PingInterval = pingInterval
 		o.MaxPingsOut = 4
@@ -118,7 +119,10 @@ type socketDialer struct {
 func (l *socketDialer) Dial(network, address string) (net.Conn, error) {
 	socket, err := (&net.Dialer{Timeout: externalTimeout}).Dial(network, address)
 	l.replace(socket)
-	return socket, err
+	if err != nil {
+		return nil, err
+	}
+	return &handshakeSocket{Conn: socket}, nil
 }
 
 func (l *socketDialer) replace(socket net.Conn) {
@@ -128,6 +132,30 @@ func (l *socketDialer) replace(socket net.Conn) {
 		l.socket.Close()
 	}
 	l.socket = socket
+}
+
+// handshakeSocket fails a handshake as soon as one answer takes externalTimeout. nats.go has only a deadline for the whole,
+// which must allow a far server several round trips, and so would be slow to pass over one that is silent.
+type handshakeSocket struct {
+	net.Conn
+	mu       sync.Mutex
+	deadline time.Time // of the handshake, or zero after it
+}
+
+func (s *handshakeSocket) SetDeadline(deadline time.Time) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.deadline = deadline
+	return s.Conn.SetDeadline(deadline)
+}
+
+func (s *handshakeSocket) Read(p []byte) (int, error) {
+	s.mu.Lock()
+	if !s.deadline.IsZero() {
+		_ = s.SetReadDeadline(time.Now().Add(min(time.Until(s.deadline), externalTimeout))) // if it is closed, the read says so
+	}
+	s.mu.Unlock()
+	return s.Conn.Read(p)
 }
 
 func (r *receiver) close() {
