@@ -179,3 +179,17 @@ func TestMetricsAreFoundInAQuery(t *testing.T) {
 		t.Errorf("got %q", got)
 	}
 }
+
+func TestTheHeapGrowsAsTheManualSays(t *testing.T) {
+	const mib = 1 << 20
+	for live := int64(0); live <= 4096*mib; live += mib {
+		few, many := heapGrowth(live, manyTopics-1), heapGrowth(live, manyTopics)
+		if half := live > 64*mib; half && few != 50 || !half && few != 100 {
+			t.Fatalf("with few topics, a heap of %d MiB grows by %d%%", live/mib, few)
+		}
+		garbage := live * int64(many) / 100
+		if many < few || garbage > max(live/2, 128*mib) || garbage < min(live, 85*mib) {
+			t.Fatalf("with many topics, a heap of %d MiB grows by %d%%, and with few by %d%%", live/mib, many, few)
+		}
+	}
+}
