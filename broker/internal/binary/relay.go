@@ -60,12 +60,21 @@ func keyOf(frame wire.Frame) (key routeKey, ok bool) {
 type route struct {
 	upstream *upstream
 	closed   time.Time // zero while it is open, or being opened
+	// Its requests are numbered as they are sent, since the owner may answer one after a later one has opened it again.
+	requests, openedBy int
 }
 
 // awaited is a request whose answer opens or closes a route.
 type awaited struct {
-	route *route
-	kind  pb.Kind
+	route  *route
+	kind   pb.Kind
+	number int
+}
+
+// await notes a request that is about to be sent. relay.mu is held.
+func (rt *route) await(kind pb.Kind, request uint64) {
+	rt.requests++
+	rt.upstream.awaited[request] = awaited{rt, kind, rt.requests}
 }
 
 // relay carries one client's producers and consumers to the other brokers that own their topics.
@@ -225,7 +234,7 @@ func (r *relay) upstreamFor(frame wire.Frame) *upstream {
 		return nil
 	}
 	if closes || frame.Kind == pb.Kind_UNSUBSCRIBE {
-		route.upstream.awaited[wire.Varint(frame.Body, 2)] = awaited{route, frame.Kind}
+		route.await(frame.Kind, wire.Varint(frame.Body, 2))
 	}
 	return route.upstream
 }
@@ -244,7 +253,7 @@ func (r *relay) open(frame wire.Frame, frames *wire.Reader, permission requiredP
 		return true
 	}
 	lease, _ := o.Topics.Ownership().LocalLease(permission.topic.Namespace.String(), permission.topic.String())
-	local := lease != nil && !lease.Ended()
+	local := lease != nil && !lease.Ended() && !r.isRoutedTo(key, o.Node.Self().Name)
 	if key != nil {
 		if err := r.beginLocating(*key, request, local); err != nil {
 			r.conn.fail(request, err)
@@ -276,13 +285,21 @@ func (r *relay) open(frame wire.Frame, frames *wire.Reader, permission requiredP
 		// The lock keeps a close of the same id from overtaking it.
 		u.writing.Lock()
 		defer u.writing.Unlock()
-		if err := r.assign(key, u, awaited{kind: kind}, request); err != nil {
+		if err := r.assign(key, u, kind, request); err != nil {
 			return err
 		}
 		u.sendLocked(raw)
 		return nil
 	})
 	return true
+}
+
+// isRoutedTo reports whether an id was last opened through an upstream to a node. What is opened just as this node gains its
+// topic goes through an upstream to this node. It must keep to that, since only there can it replace what is still attached.
+func (r *relay) isRoutedTo(key *routeKey, node string) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return key != nil && r.routes[*key] != nil && r.routes[*key].upstream.node == node
 }
 
 // beginLocating claims an id for a request, or gives it back to this node. Until the owner is known, an earlier route stays.
@@ -322,7 +339,7 @@ func (r *relay) endLocating(key *routeKey, request uint64) bool {
 }
 
 // assign routes an id to an upstream that is about to be sent the request.
-func (r *relay) assign(key *routeKey, u *upstream, a awaited, request uint64) error {
+func (r *relay) assign(key *routeKey, u *upstream, kind pb.Kind, request uint64) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	switch {
@@ -333,12 +350,11 @@ func (r *relay) assign(key *routeKey, u *upstream, a awaited, request uint64) er
 	case key == nil:
 		return nil
 	}
-	a.route = r.routes[*key]
-	if a.route == nil || a.route.upstream != u {
-		a.route = &route{upstream: u}
+	if former := r.routes[*key]; former == nil || former.upstream != u {
+		r.routes[*key] = &route{upstream: u}
 	}
-	a.route.closed = time.Time{}
-	r.routes[*key], u.awaited[request] = a.route, a
+	r.routes[*key].closed = time.Time{}
+	r.routes[*key].await(kind, request)
 	return nil
 }
 
@@ -387,8 +403,9 @@ func (r *relay) observe(u *upstream, frame wire.Frame) bool {
 	}
 	delete(u.awaited, request)
 	switch opens, failed := a.kind == pb.Kind_PRODUCER || a.kind == pb.Kind_SUBSCRIBE, frame.Kind == pb.Kind_ERROR; {
+	case a.number < a.route.openedBy:
 	case opens && !failed:
-		a.route.closed = time.Time{}
+		a.route.closed, a.route.openedBy = time.Time{}, a.number
 	case opens || !failed:
 		a.route.closed = time.Now()
 	}
