@@ -44,9 +44,16 @@ func startRegion(t *testing.T, configure ...func(*broker.Options)) *region {
 	t.Helper()
 	tier.Full(t)
 	t.Parallel()
+	return startBroker(t, func(self cluster.Member) *cluster.Node { return regiontest.Serving(t, "test", self) }, configure...)
+}
+
+// startBroker runs one on the node that join returns, given the broker's addresses.
+func startBroker(t *testing.T, join func(cluster.Member) *cluster.Node, configure ...func(*broker.Options)) *region {
+	t.Helper()
 	ctx, logger := t.Context(), slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn}))
 	o := broker.Options{Logger: logger, Pulsar: must(net.Listen("tcp", "127.0.0.1:0")), HTTP: must(net.Listen("tcp", "127.0.0.1:0"))}
-	o.Node = regiontest.Serving(t, "test", cluster.Member{Pulsar: "pulsar://" + o.Pulsar.Addr().String(), HTTP: "http://" + o.HTTP.Addr().String()})
+	self := cluster.Member{Pulsar: "pulsar://" + o.Pulsar.Addr().String(), HTTP: "http://" + o.HTTP.Addr().String()}
+	o.Node = join(self)
 	o.Storage = must(storage.Open(ctx, storage.Options{Node: o.Node, Dir: t.TempDir()}))
 	t.Cleanup(func() { o.Storage.Close() })
 	o.Catalog = must(policy.OpenCatalog(ctx, o.Node.Store(), "test", logger))
@@ -60,7 +67,7 @@ func startRegion(t *testing.T, configure ...func(*broker.Options)) *region {
 	}
 	r := &region{t: t, options: o, server: must(broker.Start(ctx, o))}
 	t.Cleanup(func() { r.server.Close(context.Background()) })
-	r.client = r.connect(o.Node.Self().Pulsar)
+	r.client = r.connect(self.Pulsar)
 	return r
 }
 

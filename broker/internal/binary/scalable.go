@@ -177,8 +177,11 @@ func (s *scalableTopics) openLayout(command *pb.LayoutLookup) {
 }
 
 // groupBroker returns the topic's owner. Any broker would do, but a client's service URL may lead to another region.
+// Behind a single address it returns nothing, since the client may reach no other.
 func (s *scalableTopics) groupBroker(ctx context.Context, name names.Topic) string {
-	to, err := s.server.options.Lookup.Resolve(ctx, lookup.Request{Topic: name, Redirected: true, Listener: clientport.ListenerOf(s.conn.socket.LocalAddr())})
+	to, err := s.server.options.Lookup.Resolve(ctx, lookup.Request{
+		Topic: name, Redirected: true, Listener: clientport.ListenerOf(s.conn.socket.LocalAddr()), CanRedial: true, RotatesHosts: true,
+	})
 	switch {
 	case err != nil, to.Dialled:
 		return ""
