@@ -226,6 +226,9 @@ func (c *Catalog) seedRegions(ctx context.Context, regions []Region) error {
 		for i, address := range region.Geo {
 			region.Geo[i] = geoaddr.Public(address)
 		}
+		if held, _ := c.Regions.Get(region.Name); region.Name == c.store.region && region.Listeners == nil && held.Listeners != nil {
+			region.Listeners = map[string]string{} // nil would keep those that it no longer has
+		}
 		if err := region.check(); err != nil {
 			return fmt.Errorf("configured region: %w", err)
 		}

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -148,6 +149,18 @@ func TestARegionsOwnAddressesFollowItsSeedUntilAnAdminSetsThem(t *testing.T) {
 	expect("http://2nd")
 	must(t, b.Regions.Update(ctx, policy.Region{Name: "a", HTTP: "http://set"}), a.Seed(ctx, at("http://third")))
 	expect("http://set")
+}
+
+// A failover would send the listener's clients to an address at which nothing listens.
+func TestARegionWithdrawsItsLastListener(t *testing.T) {
+	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
+	for _, listeners := range []map[string]string{{"outside": "pulsar://a.example:7650"}, nil, nil, {"again": "pulsar://a.example:7650"}} {
+		must(t, a.Seed(ctx, policy.Seed{Regions: []policy.Region{{Name: "a", Listeners: listeners}}}))
+		heal(t, a, b)
+		if got, _ := b.Regions.Get("a"); !maps.Equal(got.Listeners, listeners) {
+			t.Fatalf("the listeners are %v, want %v", got.Listeners, listeners)
+		}
+	}
 }
 
 func TestNodesOfARegionWriteAtOnce(t *testing.T) {
