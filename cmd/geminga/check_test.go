@@ -47,6 +47,7 @@ func TestCheckNamesTheFaultAndStartsNothing(t *testing.T) {
 		{"steps:\n- wait 1s\n", "", 0, "is a valid drill"},
 		{`{"rate": 100, "steps": ["wait 1s"]}`, "", 0, "is a valid drill"},
 		{"steps:\n- kill nowhere-1\n", "", 1, "line 2"},
+		{"", "", 1, "file is empty"},
 		{"about: nothing\n", "", 1, "no `steps`"},
 		{"steps:\n- wait 1s\n", "--node a-1", 2, "is a drill"},
 	} {
@@ -55,6 +56,7 @@ func TestCheckNamesTheFaultAndStartsNothing(t *testing.T) {
 		}
 		expect(t, "check file "+c.flags, c.code, c.words)
 	}
+	expect(t, "check "+os.DevNull, 1, "is no regular file")
 	expect(t, "check", 2, "takes one file")
 	expect(t, "check missing", 1, "missing")
 	if left, _ := filepath.Glob("*"); strings.Join(left, " ") != "file" {

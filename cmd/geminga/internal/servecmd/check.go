@@ -3,6 +3,7 @@ package servecmd
 import (
 	"errors"
 	"fmt"
+	"os"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -36,6 +37,9 @@ and so are the certificates and keys that it names. One that lists several nodes
 		if len(args) != 1 {
 			return cli.Usagef("check takes one file; see `geminga check --help`")
 		}
+		if err := checkHasContent(args[0]); err != nil {
+			return err
+		}
 		verdict := "drill"
 		isDrill, err := checkDrill(args[0])
 		switch {
@@ -57,6 +61,19 @@ and so are the certificates and keys that it names. One that lists several nodes
 		return err
 	}
 	return cmd
+}
+
+// checkHasContent refuses what would pass for a configuration that sets nothing. A pipe would, since the file is read more than once.
+func checkHasContent(path string) error {
+	switch info, err := os.Stat(path); {
+	case err != nil:
+		return err
+	case !info.Mode().IsRegular():
+		return fmt.Errorf("%s is no regular file: save the text in one, and check that", path)
+	case info.Size() == 0:
+		return fmt.Errorf("%s is empty", path)
+	}
+	return nil
 }
 
 // checkConfiguration says what the settings are valid for.
