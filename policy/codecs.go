@@ -50,6 +50,9 @@ func plainCodec[T any](check func(T) error) codec[*T, T] {
 // would otherwise set a limit to 0.
 func unmarshal[W any](name string, data []byte, into *W, strict bool) (err error) {
 	var unknown []string
+	if strict && jackson.IsBlank(data, into) {
+		return errcode.Malformed.Errorf("the value of %s is blank", name)
+	}
 	if strict {
 		unknown, err = jackson.Unmarshal(data, into)
 	} else {

@@ -50,6 +50,13 @@ func Unmarshal(data []byte, into any) (unknown []string, err error) {
 	return slices.Compact(slices.Sorted(slices.Values(unknown))), json.Unmarshal(converted, into)
 }
 
+// IsBlank reports whether data is a text that stands for null in what a pointer points to. Unmarshal then stores nothing,
+// which a caller that needs a value must not take for 0 or false.
+func IsBlank(data []byte, into any) bool {
+	var text string
+	return bytes.HasPrefix(bytes.TrimSpace(data), []byte(`"`)) && json.Unmarshal(data, &text) == nil && convert(text, reflect.TypeOf(into), nil) == nil
+}
+
 // convert leaves alone whatever it cannot make fit, so that encoding/json says what is wrong with it.
 func convert(value any, wanted reflect.Type, unknown *[]string) any {
 	for wanted.Kind() == reflect.Pointer {

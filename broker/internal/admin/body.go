@@ -27,6 +27,9 @@ func (r *request) decode(into any, example string) error {
 	if r.hasNoBody() {
 		return errcode.Invalid.Errorf("this request needs a body, such as %s", example)
 	}
+	if jackson.IsBlank(r.body, into) {
+		return errcode.Malformed.Errorf("the body is blank, and should look like %s", example)
+	}
 	r.bodyRead = true
 	unknown, err := decodeKnown(r.body, into, "the body, which should look like "+example+",")
 	for _, key := range unknown {

@@ -13,6 +13,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/jackson"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy"
 )
@@ -128,9 +129,11 @@ func (r *request) policyValue(spec policy.Spec, level policy.Level) (value json.
 
 // setsNothing reports whether a body is an object with no field, or only null ones.
 func setsNothing(body json.RawMessage) bool {
-	var fields map[string]any
+	var fields map[string]json.RawMessage
 	err := json.Unmarshal(body, &fields)
-	maps.DeleteFunc(fields, func(_ string, value any) bool { return value == nil })
+	maps.DeleteFunc(fields, func(_ string, value json.RawMessage) bool {
+		return string(value) == "null" || jackson.IsBlank(value, new(int))
+	})
 	return err == nil && fields != nil && len(fields) == 0
 }
 
