@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/apache/pulsar-client-go/pulsar"
@@ -25,6 +26,7 @@ import (
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tier"
+	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -37,9 +39,23 @@ type region struct {
 	self    cluster.Member
 	catalog *policy.Catalog
 	links   *geo.Links
+	mesh    *mesh
 	client  func() pulsar.Client
 	stop    func(context.Context)
 	crash   func()
+}
+
+// mesh can have a region tell its peers that its upgrade is not finalized.
+type mesh struct {
+	*cluster.Node
+	unfinalized atomic.Bool
+}
+
+func (m *mesh) RegionVersion() int {
+	if m.unfinalized.Load() {
+		return version.V1
+	}
+	return m.Node.RegionVersion()
 }
 
 func must(t *testing.T, errs ...error) {
@@ -66,7 +82,7 @@ func start(t *testing.T, name string) *region {
 func serve(t *testing.T, node *cluster.Node, copies int, binary, web net.Listener) *region {
 	t.Helper()
 	ctx, name, logger, metrics := t.Context(), node.Region(), slog.New(slog.DiscardHandler), prometheus.NewRegistry()
-	r := &region{t: t, self: node.Self()}
+	r := &region{t: t, self: node.Self(), mesh: &mesh{Node: node}}
 	r.connect()
 
 	store, err := storage.Open(ctx, storage.Options{Node: node, Dir: t.TempDir(), Copies: copies})
@@ -85,7 +101,7 @@ func serve(t *testing.T, node *cluster.Node, copies int, binary, web net.Listene
 		Tenants:    []policy.Tenant{{Name: "acme"}},
 		Namespaces: []policy.Namespace{{Name: names.Namespace{Tenant: "acme", Name: "shop"}}},
 	}))
-	r.links, err = geo.Start(ctx, geo.Options{Region: name, Node: r.self.Name, Listen: "127.0.0.1:0", Mesh: node, Catalog: r.catalog, Metrics: metrics})
+	r.links, err = geo.Start(ctx, geo.Options{Region: name, Node: r.self.Name, Listen: "127.0.0.1:0", Mesh: r.mesh, Catalog: r.catalog, Metrics: metrics})
 	must(t, err)
 	t.Cleanup(r.links.Close)
 	server, err := broker.Start(ctx, broker.Options{

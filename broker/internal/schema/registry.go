@@ -216,8 +216,8 @@ func (r *Registry) add(ctx context.Context, topic names.Topic, p *parsed, rules 
 			if found {
 				return nil
 			}
-			if err := release.Require(r.Node.RegionVersion(), release.V2, "a definition that 0.1.0 cannot read"); p.needsV2 && err != nil {
-				return refuse(ErrInvalid, "%v", err)
+			if err := r.checkReadable(p, rules); err != nil {
+				return err
 			}
 			v = e.current.next(p.digest[:], time.Now().UnixMilli(), r.Node.Region(), !rules.replicated())
 			if _, taken := live.byNumber(v.id()); taken {
@@ -242,6 +242,23 @@ func (r *Registry) add(ctx context.Context, topic names.Topic, p *parsed, rules 
 		return 0, cmp.Or(search.unread, err) // a refusal is final, and the version that was not read may be this schema
 	}
 	return v.clientVersion(rules.replicated()), nil
+}
+
+// checkReadable refuses a schema that nodes of version 1 would be given and could not read: they would refuse every client
+// whose schema they have to compare with it. A peer that is out of reach has no known version, and holds nothing up.
+func (r *Registry) checkReadable(p *parsed, rules Rules) error {
+	if !p.needsV2 {
+		return nil
+	}
+	if err := release.Require(r.Node.RegionVersion(), release.V2, "a definition that 0.1.0 cannot read"); err != nil {
+		return refuse(ErrInvalid, "%v", err)
+	}
+	for _, peer := range rules.Peers {
+		if r.Links.Version(peer) == release.V1 {
+			return refuse(ErrInvalid, "0.1.0 cannot read this definition, and the topic is replicated to region %s: finalize the upgrade there first", peer)
+		}
+	}
+	return nil
 }
 
 func (r Rules) allowsClientsToAdd(history) error {
