@@ -57,3 +57,14 @@ func TestTypeAndPropertiesFollowAReplicatedSubscription(t *testing.T) {
 		r.expect("GET "+orders+"/stats", "", http.StatusOK, `"subscriptionProperties":{}`)
 	}
 }
+
+// So a subscription that 0.1.0 made, or whose record it rewrote, gets its consumers' properties back.
+func TestASubscriptionOfWhichNothingIsKnownTakesItsFirstConsumersProperties(t *testing.T) {
+	t.Parallel()
+	r := start(t, "a")
+	r.do("PUT "+orders+"/subscription/audit", "")
+	for _, team := range []string{"billing", "other"} {
+		r.attach(pulsar.ConsumerOptions{SubscriptionProperties: map[string]string{"team": team}})
+		r.expect("GET "+orders+"/subscription/audit/properties", "", http.StatusOK, `{"team":"billing"}`)
+	}
+}

@@ -9,7 +9,8 @@ import (
 )
 
 // A subscription's type and properties are kept with its cursor. As in Pulsar, it has the properties that it was made
-// with until an admin replaces them, whatever later consumers bring.
+// with until an admin replaces them, whatever later consumers bring. Only one that has no attributes at all takes its
+// next consumer's, since version 1 stores none, and drops them.
 
 // These bound the properties of one producer, consumer or subscription.
 const (

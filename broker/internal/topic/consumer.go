@@ -29,7 +29,7 @@ type SubscribeOptions struct {
 	Durable      bool              // otherwise the subscription goes with its last consumer
 	Start        StartPosition     // of a subscription that does not exist yet
 	Compacted    bool              // read the compacted ledger as far as it goes
-	Properties   map[string]string // of a subscription that does not exist yet
+	Properties   map[string]string // of a subscription that has no attributes yet
 
 	IDs        messageid.ConsumerOptions // but for Epoch and Compacted
 	NeedsEpoch bool                      // to keep its message ids from going down
@@ -152,7 +152,7 @@ func (s *Subscriptions) join(o SubscribeOptions, fresh bool) (*Consumer, error) 
 // prepare gives a consumer that has just joined the type and the replication that it asks for, and its ids. changeLock is held.
 func (c *Consumer) prepare(ctx context.Context, o *SubscribeOptions) (err error) {
 	if held, name := c.sub.cursor.Attributes(), o.Mode.String(); held.Get().Type != name {
-		c.set.changeAttributes(c.sub, held.WithType(c.set.env.Region, name))
+		c.set.changeAttributes(c.sub, cmp.Or(held, c.set.firstAttributes(o.Properties)).WithType(c.set.env.Region, name))
 	}
 	if o.Replicated {
 		if err := c.set.replicate(ctx, c.sub); err != nil {
