@@ -155,7 +155,7 @@ func (h *permissionHandlers) routes() []route {
 		on(get+ops.NamespacePath+"/subscriptionAuthMode", tenantAdmin, show(h.findNamespace, func(n policy.Namespace) any { return authMode(n.Grants.Prefixed) })),
 		on(post+ops.NamespacePath+"/subscriptionAuthMode", tenantAdmin, with((*request).namespace, h.setSubscriptionAuthMode)),
 		on(post+v2+"/namespaces/grantPermissionsOnTopics", anyAdmin, h.changeTopicGrants(true)),
-		on(post+v2+"/namespaces/revokePermissionsOnTopics", anyAdmin, h.changeTopicGrants(false)),
+		on(post+v2+"/namespaces/revokePermissionsOnTopics", anyAdmin, h.changeTopicGrants(false), allowedWhenFull),
 		on(get+ofTopic, tenantAdmin, with((*request).topic, h.getTopicGrants)),
 		on(post+del+ofTopic+"/{role}", tenantAdmin, with((*request).topic, h.changeTopicGrant)),
 	}
@@ -300,6 +300,9 @@ func (r *request) topicGrants(granting bool) (grants []policy.TopicGrant, err er
 		}
 		if err := known.decode(item, "an item of the list"); err != nil {
 			return nil, err
+		}
+		if granting && g.Actions == nil { // it would revoke what the role has
+			return nil, errcode.Malformed.Errorf("each item needs actions, as in %s", example)
 		}
 		g.Topic, err = names.ParseTopic(topic)
 		if err != nil {

@@ -64,7 +64,8 @@ func TestWhatNoHandlerReadsIsNamedInAWarning(t *testing.T) {
 var soundBodies = map[string]string{
 	"clusters/{cluster}": `{"serviceUrl": "http://127.0.0.1:1"}`, "/peers": `[]`, "{domainName}": `{"brokers": []}`, "{policyName}": `{"namespaces": ["x/y"], "primary": ["z"]}`,
 	"tenants/{tenant}": `{"allowedClusters": ["a"]}`, "/allowedClusters": `["a"]`, "/replication": `["a"]`, "{role}": `["produce"]`, "subscription/{subscription}": `["billing"]`,
-	"OnTopics": `[{"topic": "acme/shop/shared", "role": "billing"}]`, "/subscriptionAuthMode": `"None"`, "/split": `[]`, "/partitions": `3`, "Status": `false`,
+	"/grantPermissionsOnTopics":  `[{"topic": "acme/shop/shared", "role": "billing", "actions": ["consume"]}]`,
+	"/revokePermissionsOnTopics": `[{"topic": "acme/shop/shared", "role": "billing"}]`, "/subscriptionAuthMode": `"None"`, "/split": `[]`, "/partitions": `3`, "Status": `false`,
 	"/schema": `{"type": "STRING"}`, "/version": `{"type": "STRING"}`, "/compatibility": `{"type": "STRING"}`, "/dispatchRate": `{"dispatchThrottlingRateInMsg": 1000}`,
 	"/resetcursor": `{"ledgerId": -1, "entryId": -1}`, "/expireMessages": `{"ledgerId": -1, "entryId": -1}`, "/backlogSize": `{"ledgerId": -1, "entryId": -1}`,
 	"/analyzeBacklog": `{"ledgerId": -1, "entryId": -1}`, "{bookie}": `{"rack": "r1"}`,

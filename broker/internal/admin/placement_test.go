@@ -221,6 +221,7 @@ func TestGrantsOnManyTopics(t *testing.T) {
 	g.expect("acme-admin", grant, list(consume, a, b+"-partition-0"), http.StatusPreconditionFailed)
 	mayRead(http.StatusForbidden)
 	g.do("acme-admin", grant, list(consume, a, b))
+	g.expect("acme-admin", grant, list("", a, b), http.StatusBadRequest)
 	mayRead(http.StatusOK)
 	g.do("acme-admin", revoke, list("", a, b))
 	mayRead(http.StatusForbidden)
