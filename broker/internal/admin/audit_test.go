@@ -6,6 +6,9 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/geminga-mq/geminga/broker"
+	"github.com/geminga-mq/geminga/internal/auth"
 )
 
 // auditRecords returns each as its method, policy and value.
@@ -68,5 +71,16 @@ func TestEachDestructiveCallIsAuditedOnce(t *testing.T) {
 	nodes[0].expect("DELETE"+topics+"one", "", http.StatusNotFound, "does not exist")
 	if got := nodes[0].auditRecords(); !slices.Equal(got, want) {
 		t.Errorf("got\n%s\nwant\n%s", strings.Join(got, "\n"), strings.Join(want, "\n"))
+	}
+}
+
+func TestAShutdownIsAuditedBeforeTheNodeStops(t *testing.T) {
+	t.Parallel()
+	stopped := make(chan struct{})
+	g := startGuarded(t, 1, 0, func(_ *auth.Settings, o *broker.Options) { o.Stop = func() { close(stopped) } })
+	g.do("root", "POST /admin/v2/brokers/shutdown", "")
+	<-stopped
+	if got := g.expect("root", "GET /geminga/v1/changes", "", http.StatusOK); !strings.Contains(got, `"policy":"brokers/shutdown","method":"POST","value":"node=n0"`) {
+		t.Errorf("the records are %s", got)
 	}
 }

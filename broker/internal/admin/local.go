@@ -27,7 +27,7 @@ func (h *localHandlers) routes() []route {
 	return []route{
 		on(get+v2+"/brokers/health", anyone, h.health),
 		on(get+v2+"/brokers/ready", anyone, h.ready),
-		on(post+v2+"/brokers/shutdown", superuser, h.shutDown, notAudited, allowedWhenFull),
+		on(post+v2+"/brokers/shutdown", superuser, h.shutDown, allowedWhenFull),
 		on(get+"/metrics", mayMonitor, h.getMetrics),
 		on(get+"/debug/pprof/{profile}", superuser, getProfile, readsOwnQuery),
 	}
@@ -64,8 +64,12 @@ func (h *localHandlers) shutDown(r *request) (any, error) {
 	if perSecond > 0 && h.Ownership != nil {
 		h.Ownership.HandOverSlowly(r.ctx, time.Second/time.Duration(perSecond))
 	}
-	h.Stop()
-	return nil, nil
+	r.auditValue = "node=" + h.Node.Self().Name
+	// An answer is written after the audit record, which needs the node.
+	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		w.WriteHeader(http.StatusNoContent)
+		h.Stop()
+	}), nil
 }
 
 // checkHealth fails on a node that could not serve: one that cannot reach a majority of the metadata store,

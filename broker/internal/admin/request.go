@@ -36,6 +36,8 @@ type request struct {
 
 	credentials auth.Credentials
 	caller      adminrpc.Caller
+	// auditValue, if set, is recorded in place of the body.
+	auditValue string
 }
 
 func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {

@@ -182,7 +182,9 @@ func (h *router) writeAuditRecord(r *request, matched route) {
 			path = append(path, part)
 		}
 	}
-	if !matched.is(secretBody) && !r.hasNoBody() {
+	if r.auditValue != "" {
+		record.Value = r.auditValue
+	} else if !matched.is(secretBody) && !r.hasNoBody() {
 		record.Value = strings.TrimSpace(string(r.body))
 	}
 	switch {
