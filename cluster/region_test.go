@@ -5,9 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"sync"
 	"testing"
+
+	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/cluster/regiontest"
@@ -168,6 +171,22 @@ func (b *brokers) leaseOn(node int) *cluster.BundleLease {
 	return nil
 }
 
+// metric returns the sum of a balancer's metric over the brokers.
+func (b *brokers) metric(name string) (sum float64) {
+	for _, o := range b.ownerships {
+		registry := prometheus.NewRegistry()
+		registry.MustRegister(o.Collectors()...)
+		families, err := registry.Gather()
+		must(b.t, err)
+		for _, family := range families {
+			if family.GetName() == name {
+				sum += family.Metric[0].GetCounter().GetValue() + family.Metric[0].GetGauge().GetValue()
+			}
+		}
+	}
+	return sum
+}
+
 func TestBundlesLeaveAStoppingBrokerAndComeBack(t *testing.T) {
 	t.Parallel()
 	b := startBrokers(t)
@@ -205,6 +224,21 @@ func TestBusyBrokerShedsUntilEachHasOneBusyBundle(t *testing.T) {
 		}
 		return len(owners) == 3
 	})
+	if rounds, shed := b.metric("pulsar_lb_unload_broker_total"), b.metric("pulsar_lb_unload_bundle_total"); rounds < 1 || shed < max(rounds, 2) {
+		t.Errorf("%v bundles were shed in %v rounds", shed, rounds)
+	}
+	for name, share := range map[string]func(cluster.Load) float64{
+		"pulsar_lb_cpu_usage":    func(l cluster.Load) float64 { return l.CPU },
+		"pulsar_lb_memory_usage": func(l cluster.Load) float64 { return l.Memory },
+	} {
+		regiontest.Eventually(t, name+" is what the brokers tell each other", func() bool {
+			var told float64
+			for _, node := range b.region.Nodes[0].RegisteredNodes() {
+				told += math.Round(100 * share(node.Load))
+			}
+			return b.metric(name) == told
+		})
+	}
 }
 
 func TestBundlesOfADeadBrokerAreTakenOver(t *testing.T) {
@@ -262,5 +296,8 @@ func TestUnloadAndSplitThroughAnotherNode(t *testing.T) {
 	b.await("all are served", func(counts []int) bool { return counts[0]+counts[1]+counts[2] == 13 })
 	if b.ownerships[0].Split(t.Context(), bundle, []uint32{bundle.Middle()}, false) == nil {
 		t.Error("a bundle that is gone was split again")
+	}
+	if splits := b.metric("pulsar_lb_bundles_split_total"); splits != 1 {
+		t.Errorf("%v splits are counted", splits)
 	}
 }

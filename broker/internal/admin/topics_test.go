@@ -1,13 +1,16 @@
 package admin_test
 
 import (
+	"net"
 	"net/http"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
 
 	"github.com/apache/pulsar-client-go/pulsar"
 	"github.com/apache/pulsar-client-go/pulsaradmin/pkg/utils"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 )
 
 func TestATopicsLife(t *testing.T) {
@@ -109,4 +112,31 @@ func TestWhatIsNotBuiltIsRefusedByName(t *testing.T) {
 		r.expect(request, "", 501, feature+" not supported")
 	}
 	r.expect("POST /console/", "", 501, "is not implemented")
+}
+
+func TestARefusedSubscriptionMakesNoTopic(t *testing.T) {
+	t.Parallel()
+	r := start(t, "a")
+	r.do("POST "+shop+"/autoTopicCreation", `{"allowAutoTopicCreation": true, "topicType": "partitioned", "defaultNumPartitions": 2}`)
+	r.expect("PUT "+orders+"/subscription/s", `{"ledgerId": 7, "entryId": 1}`, http.StatusNotFound, "does not exist")
+	r.expect("GET "+shop+"/topics", "", http.StatusOK, "[]")
+}
+
+func TestOpenConnectionsAreCounted(t *testing.T) {
+	t.Parallel()
+	r := start(t, "a")
+	await := func(count string) {
+		t.Helper()
+		sample := regexp.MustCompile(`(?m)^pulsar_active_connections(\{.*\})? ` + count + `$`)
+		regiontest.Eventually(t, count+" connections are counted", func() bool {
+			_, metrics := r.call("GET /metrics", "")
+			return sample.MatchString(metrics)
+		})
+	}
+	await("0")
+	conn, err := net.Dial("tcp", strings.TrimPrefix(r.self.Pulsar, "pulsar://"))
+	must(t, err)
+	await("1")
+	must(t, conn.Close())
+	await("0")
 }

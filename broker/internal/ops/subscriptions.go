@@ -24,11 +24,18 @@ func (o *Subscriptions) Create(ctx context.Context, caller adminrpc.Caller, s Su
 	if err := topic.CheckProperties(errcode.Invalid, "subscription", properties); err != nil {
 		return err // before the topic is made
 	}
+	atMessage := start != topic.Latest && start != topic.Earliest
+	if auto, _ := o.Rules.Creation(s.Topic.Name.Namespace); atMessage && s.Topic.Partitions == 0 && auto.Partitions > 1 {
+		// The topic would be made with partitions, and the id then be refused.
+		if err := o.reader.Require(ctx, s.Topic.Name); err != nil {
+			return err
+		}
+	}
 	s.Topic.Partitions, err = o.Lookup.Partitions(ctx, s.Topic.Name, !caller.Forwarded)
 	if err != nil {
 		return err
 	}
-	if s.Topic.Partitions > 1 && start != topic.Latest && start != topic.Earliest {
+	if s.Topic.Partitions > 1 && atMessage {
 		return errcode.Invalid.Errorf("a message id belongs to one partition: start at the earliest or the latest, or name the partition")
 	}
 	body := positionBody(start)
