@@ -232,7 +232,7 @@ func (c Compression) decompress(plain, packed []byte) (err error) {
 	if len(plain) == 0 && len(packed) == 0 {
 		return nil // some clients do not compress an empty value
 	}
-	size := 0
+	var size int
 	switch c {
 	case LZ4:
 		size, err = lz4.UncompressBlock(packed, plain)

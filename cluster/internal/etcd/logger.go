@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"os"
 	"runtime"
 	"strings"
 
@@ -14,7 +15,15 @@ import (
 // zapLogger sends etcd's log to the node's. etcd warns of much that is normal
 // here, such as a peer being down, so only its errors are shown by default.
 func zapLogger(logger *slog.Logger) *zap.Logger {
-	return zap.New(slogCore{logger.With("part", "etcd")})
+	return zap.New(slogCore{logger.With("part", "etcd")}, zap.WithFatalHook(fatalHook{}))
+}
+
+// fatalHook says why etcd ends the process. The node's log is written in the background, and may never get to it.
+type fatalHook struct{}
+
+func (fatalHook) OnWrite(entry *zapcore.CheckedEntry, fields []zapcore.Field) {
+	slog.New(slog.NewJSONHandler(os.Stderr, nil)).Error("the metadata store cannot go on: "+entry.Message, attributes(fields)...)
+	os.Exit(1)
 }
 
 type slogCore struct{ logger *slog.Logger }
