@@ -72,7 +72,10 @@ def lost_nodes_and_then_a_region(c: Check) -> None:
 
     call("POST", f"namespaces/{namespace}/remoteAcks", 1)
     call("POST", f"namespaces/{namespace}/autoFailover", {"regions": ["east", "west"], "afterSeconds": 3})
-    eventually("east is the home", lambda: all(owner(traffics[0].topic, at + "_HTTP") == given("EAST_PULSAR") for at in REGIONS))
+    eventually(
+        "east is the home",
+        lambda: all(owner(traffics[0].topic, at + "_HTTP") == given("EAST_PULSAR") for at in REGIONS),
+    )
     traffics = [Traffic(c, "ALL_PULSAR", "guarded-binary"), Traffic(c, "ALL_HTTP", "guarded-http")]
     for traffic in traffics:
         _await_served(traffic, "east")
