@@ -289,6 +289,8 @@ func (l *line) next() string {
 		pb.Kind_ERROR: &pb.Failure{}, pb.Kind_GET_SCHEMA_RESPONSE: &pb.Failure{},
 		pb.Kind_GET_OR_CREATE_SCHEMA_RESPONSE: &pb.Failure{}, pb.Kind_CONSUMER_STATS_RESPONSE: &pb.Failure{},
 		pb.Kind_LOOKUP_RESPONSE: &pb.LookupReply{}, pb.Kind_PARTITIONED_METADATA_RESPONSE: &pb.PartitionsReply{}, pb.Kind_ACK_RESPONSE: &pb.AckReply{},
+		pb.Kind_SCALABLE_TOPIC_UPDATE: &pb.LayoutUpdate{}, pb.Kind_SCALABLE_TOPIC_SUBSCRIBE_RESPONSE: &pb.Failure{},
+		pb.Kind_WATCH_SCALABLE_TOPICS_UPDATE: &pb.ScalableTopicsRefused{}, pb.Kind_WATCH_TC_ASSIGNMENTS_UPDATE: &pb.CoordinatorsRefused{},
 	}[frame.Kind]
 	if mayFail && frame.Decode(reply) == nil && reply.GetReason() != "" {
 		return reply.GetCode().String()
