@@ -117,6 +117,32 @@ func TestAdmin(t *testing.T) {
 	}
 }
 
+func TestAdminSaysWhatHadNoEffect(t *testing.T) {
+	run := adminOfStandalone(t)
+	const split = "namespaces split-bundle public/default -b 0x00000000_0x40000000 --split-algorithm-name specified_positions_divide --split-boundaries "
+	for _, step := range []struct {
+		words  string
+		code   int
+		stderr string
+	}{
+		{"bookies set-bookie-rack -b standalone-1 -r r1", 0, ""},
+		{"bookies set-bookie-rack -b standalnoe-1 -r r1", 0, "until a bookie named standalnoe-1 joins"},
+		{"bookies set-bookie-rack -b standalone-1 --rack=", 2, "name a rack"},
+		{"bookies set-bookie-rack -b standalone-1 -r /", 2, "name a rack"},
+		{split + "0x50000000", 0, "the position 1342177280, which is not inside the bundle"},
+		{split + "half", 2, "write hashes"},
+		{split + "0x10000000,536870912", 0, ""},
+	} {
+		code, _, stderr := run("admin " + step.words)
+		if code != step.code || !strings.Contains(stderr, step.stderr) || step.stderr == "" && stderr != "" {
+			t.Errorf("%s: exit %d with %q, want %d with %q", step.words, code, stderr, step.code, step.stderr)
+		}
+	}
+	if _, bundles, _ := run("admin namespaces bundles public/default"); !strings.Contains(bundles, `"0x10000000", "0x20000000"`) {
+		t.Errorf("the bundles are %s", bundles)
+	}
+}
+
 // Every verb's example is run as the help shows it, in the order of a script that says what each must print.
 func TestEveryAdminExampleIsUnderstood(t *testing.T) {
 	script, err := os.ReadFile("testdata/admin_examples.txt")

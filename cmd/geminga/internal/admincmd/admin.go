@@ -9,11 +9,13 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"fmt"
 	"io"
 	"net/http"
 	"net/url"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -151,6 +153,7 @@ func (v adminVerb) run(cmd *cobra.Command, s *nodeclient.Client, kinds, args []s
 	if err != nil {
 		return err
 	}
+	printWarning(cmd.ErrOrStderr(), response.Header)
 	if response.Status == http.StatusNoContent && r.method == http.MethodGet {
 		response.Body = []byte("null")
 	}
@@ -168,6 +171,13 @@ func (r *adminRequest) object() map[string]any {
 		r.body = map[string]any{}
 	}
 	return r.body.(map[string]any)
+}
+
+// printWarning passes on what the node says had no effect, since the call has succeeded all the same.
+func printWarning(to io.Writer, header http.Header) {
+	if text, err := strconv.Unquote(strings.TrimPrefix(header.Get("Warning"), "299 - ")); err == nil {
+		fmt.Fprintln(to, "geminga:", cli.Printable(text))
+	}
 }
 
 func printResponse(to io.Writer, answer []byte) error {

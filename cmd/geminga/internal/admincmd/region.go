@@ -1,6 +1,8 @@
 package admincmd
 
 import (
+	"errors"
+	"strconv"
 	"strings"
 
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
@@ -14,7 +16,7 @@ func bookieVerbs() []adminVerb {
 		verb("racks-placement", "Show each bookie's group and rack", "GET "+racks),
 		verb("get-bookie-rack", "Show a bookie's rack", "GET "+racks+"/{bookie}", bookie),
 		verb("set-bookie-rack", "Put a bookie in a rack and a group", "POST "+racks+"/{bookie}", bookie,
-			inBody.option("rack", "r", "rack", textValue, "its rack, in place of the one in its configuration").required("r1"),
+			inBody.option("rack", "r", "rack", rackValue, "its rack, in place of the one in its configuration").required("r1"),
 			inQuery.option("group", "g", "group", textValue, "a name by which bookie affinity can choose it").withDefault("default"),
 			inBody.option("hostname", "", "hostname", textValue, "its host, which is only stored")),
 		verb("delete-bookie-rack", "Return a bookie to the rack in its configuration", "DELETE "+racks+"/{bookie}", bookie),
@@ -50,7 +52,7 @@ func bundleVerbs() []adminVerb {
 		verb("split-bundle NAMESPACE", "Split a bundle", "PUT "+route+"/split", bundle.withExample("0x00000000_0x40000000"),
 			inQuery.option("bundle-type", "", bundleType, oneOf("LARGEST", "HOT"), "in place of --bundle: LARGEST has most topics, and HOT most traffic"),
 			inQuery.option("split-algorithm-name", "", "splitAlgorithmName", algorithms, strings.Join(algorithms.choices, ", ")),
-			bodyOption("split-boundaries", "", listValue, "the hashes for specified_positions_divide"),
+			bodyOption("split-boundaries", "", hashesValue, "the hashes for specified_positions_divide, in decimal or as 0x40000000"),
 			inQuery.option("unload", "u", "unload", boolValue, "place the parts afresh, as is the default; with =false their owner keeps them")).withPrepare(chooseBundle),
 		verb("get-topic-positions NAMESPACE", "Show the hashes of a bundle's topics", "GET "+route+"/topicHashPositions", bundle.required("0x00000000_0x40000000"),
 			inQuery.option("topic-list", "", "topics", repeatedText, "only these topics")).withPrepare(func(r *adminRequest) error {
@@ -59,6 +61,31 @@ func bundleVerbs() []adminVerb {
 		}),
 	}
 }
+
+// rackValue refuses a name that the server would store, and take for no rack.
+var rackValue = valueKind{name: "text", parse: func(text string) (any, error) {
+	if strings.Trim(text, "/ ") == "" {
+		return nil, errors.New("name a rack, or use delete-bookie-rack")
+	}
+	return text, nil
+}}
+
+// hashesValue takes both spellings, since bundles are shown in hexadecimal and topics' hashes in decimal.
+var hashesValue = valueKind{name: "list", repeatable: true, parse: func(text string) (any, error) {
+	hashes := []uint64{}
+	for _, item := range splitList(strings.ToLower(text)) {
+		base := 10
+		if digits, isHex := strings.CutPrefix(item, "0x"); isHex {
+			item, base = digits, 16
+		}
+		hash, err := strconv.ParseUint(item, base, 32)
+		if err != nil {
+			return nil, errors.New("write hashes up to 0xffffffff, such as 1073741824 or 0x40000000")
+		}
+		hashes = append(hashes, hash)
+	}
+	return hashes, nil
+}}
 
 // repeatedText is a list that stays one text, with commas.
 var repeatedText = valueKind{name: "list", repeatable: true, parse: textValue.parse}
