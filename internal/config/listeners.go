@@ -135,18 +135,24 @@ func (l *loader) checkOwnListeners() error {
 	return nil
 }
 
-// checkListenersDiffer refuses two entries of nodes that would send clients to one broker for the topics of both.
+// checkListenersDiffer refuses two brokers whose clients would be sent to one of them for the topics of both.
 func (l *loader) checkListenersDiffer() error {
-	c, owners := &l.config, map[NodeListener]string{}
-	for i, n := range c.Nodes {
-		for _, own := range n.Listeners {
-			single := slices.ContainsFunc(c.Listeners, func(l Listener) bool { return l.Name == own.Name && l.SingleAddress })
-			own.Listen = ""
-			if other := owners[own]; other != "" && own.Advertise != "" && !single {
-				return l.errorf(index("nodes", i)+".listeners", "nodes %s and %s both advertise %s: give each its own, or set singleAddress for listener %s",
-					other, n.Name, own.Advertise, own.Name)
+	c, owners := l.config, map[NodeListener]string{}
+	// A file that names its node, a variable or a flag may give this node an address that the others are not given.
+	if inFile := l.file + ", line "; strings.HasPrefix(l.setAt["node"], inFile) || !strings.HasPrefix(l.setAt["listeners"], inFile) {
+		c.Listeners = slices.Clone(c.Listeners)
+		for i := range c.Listeners {
+			c.Listeners[i].Advertise = ""
+		}
+	}
+	for _, n := range c.Nodes {
+		for i, listener := range c.ListenersOf(n) {
+			address := NodeListener{Name: listener.Name, Advertise: listener.Advertise}
+			if other := owners[address]; other != "" && listener.Advertise != "" && !listener.SingleAddress {
+				return l.errorf(index("listeners", i), "nodes %s and %s both advertise %s: give each its own, or set singleAddress for listener %s",
+					other, n.Name, listener.Advertise, listener.Name)
 			}
-			owners[own] = n.Name
+			owners[address] = n.Name
 		}
 	}
 	return nil

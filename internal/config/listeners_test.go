@@ -51,3 +51,18 @@ func TestWrongListenersAreRefused(t *testing.T) {
 		}
 	}
 }
+
+func TestBrokersThatReadOneFileShareAnAddressOnlyIfItIsSingle(t *testing.T) {
+	const nodes = "nodes: [{name: a, host: 127.0.0.1}, {name: b, host: 127.0.0.2}, {name: c, host: 127.0.0.3}]\n"
+	const shared = `listeners: [{name: outside, advertise: "pulsar://door:1"}]`
+	named := Sources{Flags: []Flag{{Name: "--node", Key: "node", Value: "c"}}}
+	if _, err := load(t, minimal+nodes+shared, named); err == nil || !strings.Contains(err.Error(), "nodes a and b both advertise pulsar://door:1") {
+		t.Errorf("one address for all: got %v", err)
+	}
+	if _, err := load(t, minimal+nodes+strings.Replace(shared, "}", ", singleAddress: true}", 1), named); err != nil {
+		t.Errorf("a single address: %v", err)
+	}
+	if _, err := load(t, minimal+nodes+"node: c\n"+shared, Sources{}); err != nil {
+		t.Errorf("a node's own file: %v", err)
+	}
+}
