@@ -207,6 +207,7 @@ func (s *Server) startServices(ctx context.Context, o Options) (p registry.Optio
 	})
 	s.below.add(p.Deletions.Close)
 
+	p.UnreachableIssuers = o.Auth.UnreachableIssuers
 	s.topics, err = registry.Start(ctx, p)
 	if err != nil {
 		return p, fmt.Errorf("taking up this node's bundles: %w", err)
@@ -240,7 +241,11 @@ func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *sta
 	labelled := prometheus.WrapRegistererWith(prometheus.Labels{"cluster": o.Node.Region()}, o.Metrics)
 	refusals := prom.Gauge("geminga_refusing_producers", "Namespaces, and topics of this node, that refuse producers because remoteAcks exceeds their peers, or because they are kept after a delete.",
 		func() int { return len(s.topics.Refusals()) })
-	for _, c := range append(slices.Concat(s.pulsar.Collectors(), s.topics.Ownership().Collectors()), refusals, status.PolicyCollector(p), shareCollector(o.Shares), moves, p.Losses) {
+	issuers := prom.Gauge("geminga_issuers_unreachable", "Issuers whose tokens this node has refused in the last 5 minutes, because it has never been able to fetch their keys.",
+		func() int { return len(o.Auth.UnreachableIssuers()) })
+	shared := prom.Gauge("geminga_listener_shared_addresses", "Addresses that several brokers advertise for a named listener that lacks singleAddress.",
+		func() int { return len(resolver.SharedAddresses()) })
+	for _, c := range append(slices.Concat(s.pulsar.Collectors(), s.topics.Ownership().Collectors()), refusals, issuers, shared, status.PolicyCollector(p), shareCollector(o.Shares), moves, p.Losses) {
 		labelled.MustRegister(c)
 		s.above.add(func() { labelled.Unregister(c) })
 	}

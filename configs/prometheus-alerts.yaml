@@ -66,6 +66,20 @@ groups:
         annotations:
           summary: "The tokens of {{ $value }} tenants are refused in {{ $labels.cluster }}."
           action: "`geminga status` names them. Set each one's issuer again, with an audience beside jwksUrl."
+      - alert: GemingaIssuerUnreachable
+        expr: geminga_issuers_unreachable > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} refuses tokens, because it cannot fetch their issuer's keys."
+          action: "`geminga status` gives the URL and the cause. Mend the provider, the route to it, or the setting."
+      - alert: GemingaListenerAddressShared
+        expr: max by (cluster) (geminga_listener_shared_addresses) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Clients of a named listener cannot reach every broker of {{ $labels.cluster }}."
+          action: "`geminga status` names it. Give each broker an address of its own, or set singleAddress for the listener."
       - alert: GemingaProducersRefused
         expr: max by (cluster) (geminga_refusing_producers) > 0
         for: 1m

@@ -73,6 +73,12 @@ func (l keyLocation) address() string {
 	return l.url
 }
 
+// shown is the address without its query, which may hold a secret.
+func (l keyLocation) shown() string {
+	address, _, _ := strings.Cut(l.address(), "?")
+	return address
+}
+
 // issuerRoots adds a file's authorities to the system's. Nil stands for the system's alone.
 func issuerRoots(path string) (*x509.CertPool, error) {
 	if path == "" {
@@ -104,6 +110,7 @@ type remoteKeys struct {
 
 type remoteSet struct {
 	keys                 []Key // nil until they are known, which an empty set is
+	failure              error // of the last fetch
 	fetched, tried, used time.Time
 	fetching             chan struct{} // closed when the fetch under way ends; nil if there is none
 }
@@ -160,8 +167,7 @@ func (r *remoteKeys) get(at keyLocation, wanting bool) ([]Key, <-chan struct{}) 
 func (r *remoteKeys) update(ctx context.Context, at keyLocation, set *remoteSet) {
 	keys, err := r.fetch(ctx, at)
 	if err != nil && ctx.Err() == nil {
-		shown, _, _ := strings.Cut(at.address(), "?") // a query may hold a secret
-		r.logger.Warn("cannot fetch an issuer's keys", "url", shown, "error", err)
+		r.logger.Warn("cannot fetch an issuer's keys", "url", at.shown(), "error", err)
 	}
 	// Only now, since the issuer may have withdrawn a key while this node was down.
 	if err != nil {
@@ -169,6 +175,7 @@ func (r *remoteKeys) update(ctx context.Context, at keyLocation, set *remoteSet)
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	set.failure = err
 	if err == nil {
 		set.keys, set.fetched = keys, r.now()
 	} else if set.keys == nil {
@@ -176,6 +183,22 @@ func (r *remoteKeys) update(ctx context.Context, at keyLocation, set *remoteSet)
 	}
 	close(set.fetching)
 	set.fetching = nil
+}
+
+// UnreachableIssuers gives the URL of each key set for lack of which tokens were lately refused, and why it could not be fetched.
+func (a *Authenticator) UnreachableIssuers() (failures []string) {
+	if a == nil {
+		return nil
+	}
+	r := a.remote
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for at, set := range r.sets {
+		if set.keys == nil && set.failure != nil && r.now().Sub(set.used) < freshFor {
+			failures = append(failures, fmt.Sprintf("%s: %v", at.shown(), set.failure))
+		}
+	}
+	return failures
 }
 
 func (r *remoteKeys) fetch(ctx context.Context, at keyLocation) ([]Key, error) {

@@ -78,7 +78,16 @@ func TestKeySetsAreFetchedRarelyAndOutliveTheirIssuer(t *testing.T) {
 			t.Fatalf("there were %d fetches, want %d", got, fetches)
 		}
 	}
+	unreachable := func(want int) {
+		t.Helper()
+		if got := a.UnreachableIssuers(); len(got) != want {
+			t.Errorf("the unreachable issuers are %q, want %d", got, want)
+		}
+	}
 	after(0, old, "could not be fetched", 1)
+	unreachable(1)
+	issuer.ages.Add(int64(freshFor)) // no token has asked since
+	unreachable(0)
 	issuer.keys.Store(new(keySet(first)))
 	after(fetchPause, old, "ann", 2)
 	issuer.keys.Store(new(keySet(first, second)))
@@ -86,6 +95,7 @@ func TestKeySetsAreFetchedRarelyAndOutliveTheirIssuer(t *testing.T) {
 	after(fetchPause, next, "bob", 3)
 	issuer.keys.Store(nil)
 	after(2*freshFor, old, "ann", 4)
+	unreachable(0) // the last set still serves
 	issuer.keys.Store(new(keySet(second)))
 	after(fetchPause, next, "bob", 5)
 	after(0, old, "not signed", 5)

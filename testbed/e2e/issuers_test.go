@@ -64,6 +64,37 @@ func TestAnOpenIDProviderBesideOldTokens(t *testing.T) {
 	check(t, equal("a reader is refused as a producer", err != nil && strings.Contains(err.Error(), "AuthorizationError"), true))
 }
 
+func TestStatusNamesWhatShutsClientsOut(t *testing.T) {
+	t.Parallel()
+	provider := httptest.NewServer(http.NotFoundHandler())
+	defer provider.Close()
+	d := initSecured(t, 3, "west")
+	added := fmt.Sprintf("\nlisteners: [{name: outside, advertise: 'pulsar+ssl://localhost:1'}]\nauth:\n  issuers: [{issuer: %q, audience: geminga}]\n", provider.URL)
+	for _, n := range d.nodes {
+		d.write(strings.Replace(d.read(n.name, "geminga.yaml"), "\nauth:\n", added, 1), n.name, "geminga.yaml")
+	}
+	d.start(d.nodes...)
+	_, private, err := ed25519.GenerateKey(nil)
+	check(t, err)
+	token, err := jwt.NewWithClaims(jwt.SigningMethodEdDSA, jwt.MapClaims{
+		"iss": provider.URL, "aud": "geminga", "sub": "u1", "exp": time.Now().Add(time.Hour).Unix(),
+	}).SignedString(private)
+	check(t, err)
+	d.awaitStatus(d.nodes[1], token, http.StatusServiceUnavailable)
+
+	for _, want := range []string{
+		"node west-2 refuses an issuer's tokens, since it cannot fetch " + provider.URL,
+		"nodes west-1, west-2, west-3 advertise the same pulsar+ssl://localhost:1",
+	} {
+		d.nodes[0].await(func() error {
+			if said := d.command("", "status", "--url", "https://"+d.nodes[0].https, "--token", d.token).stdout; !strings.Contains(said, want) {
+				return fmt.Errorf("status does not say %q:\n%s", want, said)
+			}
+			return nil
+		})
+	}
+}
+
 // These are the steps of "Adding a node" and "Replacing the key for tokens" in the manual.
 func TestASecuredRegionGainsANodeAndANewKeyForTokens(t *testing.T) {
 	t.Parallel()

@@ -2,6 +2,7 @@ package lookup
 
 import (
 	"cmp"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -19,6 +20,28 @@ import (
 // IsSingleAddress reports whether a listener's clients reach every broker through one address.
 func (r *Resolver) IsSingleAddress(listener string) bool {
 	return slices.Contains(r.singleAddress, listener)
+}
+
+// SharedAddresses describes the named listeners for which two live brokers give one address, although it is no single address.
+// Their clients cannot reach both. No node's settings show this if each has a file of its own.
+func (r *Resolver) SharedAddresses() (problems []string) {
+	owners := map[[2]string][]string{}
+	for _, broker := range r.Node.LiveBrokerNames() {
+		for listener, url := range r.Node.ListenersOf(broker) {
+			if address := [2]string{listener, url}; !r.IsSingleAddress(listener) {
+				owners[address] = append(owners[address], broker)
+			}
+		}
+	}
+	for address, brokers := range owners {
+		if len(brokers) > 1 {
+			slices.Sort(brokers)
+			problems = append(problems, fmt.Sprintf("clients of listener %s cannot reach every topic, since nodes %s advertise the same %s: give each its own, or set singleAddress",
+				address[0], strings.Join(brokers, ", "), address[1]))
+		}
+	}
+	slices.Sort(problems)
+	return problems
 }
 
 // Via returns a region's addresses for the clients of a listener.

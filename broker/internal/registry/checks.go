@@ -67,7 +67,18 @@ func (r *Registry) Problems(ctx context.Context) []string {
 
 func (r *Registry) ownProblems() []string {
 	refusals := words.Abridged(r.Refusals(), maxRefusalsShown, "namespaces and topics that refuse producers: %d more")
-	return slices.Concat(refusals, r.diskShortages(time.Now()), r.memoryShortages())
+	return slices.Concat(refusals, r.diskShortages(time.Now()), r.memoryShortages(), r.missingKeys())
+}
+
+func (r *Registry) missingKeys() (problems []string) {
+	if r.UnreachableIssuers == nil {
+		return nil
+	}
+	for _, failure := range r.UnreachableIssuers() {
+		problems = append(problems, fmt.Sprintf("node %s refuses an issuer's tokens, since it cannot fetch %s", r.Node.Self().Name, failure))
+	}
+	slices.Sort(problems)
+	return words.Abridged(problems, maxRefusalsShown, "issuers whose keys cannot be fetched: %d more")
 }
 
 // Refusals names the namespaces, and this node's topics, that take no producer until an operator acts.

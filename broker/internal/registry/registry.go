@@ -61,6 +61,8 @@ type Options struct {
 	Memory     memory.Shares
 	Logger     *slog.Logger
 
+	// UnreachableIssuers, if set, names the key sets for lack of which this node refuses tokens.
+	UnreachableIssuers func() []string
 	// PolicyInterval is how often the policies that depend on time or on a whole tenant are checked; a second if zero.
 	PolicyInterval time.Duration
 	// MaxTopics is how many are loaded when clients can no longer make one. MaxSubscriptions bounds

@@ -90,6 +90,7 @@ func (r *Reporter) Status(ctx context.Context, caller adminrpc.Caller, maxLag ti
 	lacking, _ := lackingNodes(r.Topics.Options)
 	s.addProblems(lacking, "namespaces that lack a broker or bookies: %d more")
 	s.addProblems(unusableIssuers(r.Catalog), "tenants whose tokens are refused: %d more")
+	s.addProblems(r.Lookup.SharedAddresses(), "addresses that brokers share: %d more")
 	s.Failovers = append([]adminapi.FailoverSummary{}, r.Failover.Summaries()...)
 	s.checkMoves()
 	members := r.Node.MetadataMembers()
