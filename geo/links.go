@@ -114,7 +114,6 @@ func Start(ctx context.Context, o Options) (*Links, error) {
 		logger:  cmp.Or(o.Logger, slog.New(slog.DiscardHandler)),
 		metrics: newMetrics(o.Metrics),
 	}
-	l.links.Store(new([]*link))
 	external, err := geoaddr.ParseAll(o.URLs)
 	if err != nil {
 		return nil, fmt.Errorf("the external NATS: %w", err)
@@ -218,8 +217,15 @@ func (l *Links) remove(lnk *link) {
 	l.metrics.forget(lnk.region)
 }
 
+func (l *Links) all() []*link {
+	if links := l.links.Load(); links != nil {
+		return *links
+	}
+	return nil
+}
+
 func (l *Links) link(region string) *link {
-	for _, lnk := range *l.links.Load() {
+	for _, lnk := range l.all() {
 		if lnk.region == region {
 			return lnk
 		}
@@ -228,7 +234,7 @@ func (l *Links) link(region string) *link {
 }
 
 func (l *Links) linksBut(region string) []*link {
-	return slices.DeleteFunc(slices.Clone(*l.links.Load()), func(lnk *link) bool { return lnk.region == region })
+	return slices.DeleteFunc(slices.Clone(l.all()), func(lnk *link) bool { return lnk.region == region })
 }
 
 // remoteLinks returns the links to other regions, in order of name.

@@ -8,7 +8,6 @@ import (
 	"sync/atomic"
 
 	"github.com/geminga-mq/geminga/broker/internal/topic"
-
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
@@ -31,8 +30,15 @@ func checkLabel(what, text string) error {
 	return nil
 }
 
+// checkProperties counts a repeated key each time, since the request that is kept has them all.
 func checkProperties(owner string, properties []*pb.Property) error {
-	return topic.CheckProperties(errcode.NotAllowed, owner, propertyMap(properties))
+	return topic.CheckProperties(errcode.NotAllowed, owner, func(yield func(key, value string) bool) {
+		for _, property := range properties {
+			if !yield(property.GetKey(), property.GetValue()) {
+				return
+			}
+		}
+	})
 }
 
 // clientSlots counts a node's producers, consumers and topic watchers.

@@ -2,6 +2,7 @@ package ops
 
 import (
 	"context"
+	"maps"
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
@@ -21,7 +22,7 @@ type Subscriptions struct {
 
 // Create makes the topic too, as subscribing would.
 func (o *Subscriptions) Create(ctx context.Context, caller adminrpc.Caller, s Subscription, start storage.Position, properties map[string]string, replicated bool) (err error) {
-	if err := topic.CheckProperties(errcode.Invalid, "subscription", properties); err != nil {
+	if err := topic.CheckProperties(errcode.Invalid, "subscription", maps.All(properties)); err != nil {
 		return err // before the topic is made
 	}
 	atMessage := start != topic.Latest && start != topic.Earliest

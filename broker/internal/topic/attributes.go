@@ -2,6 +2,8 @@ package topic
 
 import (
 	"context"
+	"iter"
+	"maps"
 
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/internal/errcode"
@@ -19,14 +21,15 @@ const (
 )
 
 // CheckProperties refuses more than a producer, a consumer or a subscription may have.
-func CheckProperties(refusal errcode.Code, owner string, properties map[string]string) error {
-	size := 0
+func CheckProperties(refusal errcode.Code, owner string, properties iter.Seq2[string, string]) error {
+	count, size := 0, 0
 	for key, value := range properties {
+		count++
 		size += len(key) + len(value)
 	}
-	if len(properties) > maxProperties || size > maxPropertyBytes {
+	if count > maxProperties || size > maxPropertyBytes {
 		return refusal.Errorf("the %s has %d properties of %d bytes, and the limits are %d of them and %d bytes in all",
-			owner, len(properties), size, maxProperties, maxPropertyBytes)
+			owner, count, size, maxProperties, maxPropertyBytes)
 	}
 	return nil
 }
@@ -62,7 +65,7 @@ func (s *Subscriptions) Properties(name string) (map[string]string, error) {
 
 // SetProperties replaces those of a subscription. They are durable here when it returns.
 func (s *Subscriptions) SetProperties(ctx context.Context, name string, properties map[string]string) error {
-	if err := CheckProperties(errcode.Invalid, "subscription", properties); err != nil {
+	if err := CheckProperties(errcode.Invalid, "subscription", maps.All(properties)); err != nil {
 		return err
 	}
 	return s.changeAndSave(ctx, name, func(sub *Subscription) error {
