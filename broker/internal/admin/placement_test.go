@@ -66,11 +66,18 @@ func testSplits(t *testing.T, all []*region) {
 
 	// Only two topics have traffic, so that is what the last bundle is chosen and divided by.
 	busy := topics[2][:2]
-	for _, name := range busy {
-		r.publish(name).Close()
-	}
-	r.do("PUT "+namespace+"/HOT/split?splitAlgorithmName=flow_or_qps_equally_divide", "")
-	bundles, topics := all[0].topicsByBundle(namespace)
+	producers := []pulsar.Producer{r.publish(busy[0]), r.publish(busy[1])}
+	var bundles []string
+	// A rate counts only the last few seconds, and nothing is split while either is zero.
+	regiontest.Eventually(t, "the busy bundle is split", func() bool {
+		for _, producer := range producers {
+			_, err := producer.Send(t.Context(), &pulsar.ProducerMessage{})
+			must(t, err)
+		}
+		r.do("PUT "+namespace+"/HOT/split?splitAlgorithmName=flow_or_qps_equally_divide", "")
+		bundles, topics = all[0].topicsByBundle(namespace)
+		return len(bundles) > 3
+	})
 	if len(bundles) != 4 || len(topics[1]) != 4 || slices.Contains(topics[2], busy[0]) == slices.Contains(topics[2], busy[1]) {
 		t.Errorf("bundles %v have %v, of which %v are busy", bundles, topics, busy)
 	}
