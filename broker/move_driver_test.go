@@ -50,8 +50,11 @@ func (g policyBroker) stopRegion() {
 // awaitMove waits until the report of the latest move has some words.
 func (g policyBroker) awaitMove(words string) {
 	g.t.Helper()
+	var last string
+	defer func() { g.t.Log("the last move:", last) }()
 	regiontest.Eventually(g.t, "the move is "+words, func() bool {
-		return strings.Contains(fmt.Sprint(g.options.Catalog.Failovers.Get(public).LastMove), words)
+		last = fmt.Sprint(g.options.Catalog.Failovers.Get(public).LastMove)
+		return strings.Contains(last, words)
 	})
 }
 

@@ -1,6 +1,7 @@
 package failover
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -273,9 +274,16 @@ func (m *moveStep) catchUpTarget(ctx context.Context) (v preflight, err error) {
 		return v, err
 	}
 	disconnect := regionQuery{DisconnectClients: true, ReplicateSubscriptions: true, ExceptSubscriptions: v.target.localSubscriptions()}
-	caughtUp := func(a regionState) bool { return a.describeLag(m.To) == "" || !m.handingOver() }
+	var targetErr error
+	caughtUp := func(a regionState) bool {
+		// The clients are waiting, and a target that is lost will not catch up.
+		if m.To != m.Node.Region() && !m.Links.Up(m.To) {
+			targetErr = regionError{m.To, errcode.Unavailable.Errorf("the link to it is down")}
+		}
+		return targetErr != nil || a.describeLag(m.To) == "" || !m.handingOver()
+	}
 	v.source, err = m.pollSource(ctx, disconnect, catchUpTimeout, pollInterval, caughtUp)
-	if err != nil {
+	if err := cmp.Or(err, targetErr); err != nil {
 		return v, err
 	}
 	if lag := v.source.describeLag(m.To); lag != "" {
