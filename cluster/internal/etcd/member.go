@@ -47,6 +47,9 @@ const (
 	// A stopping etcd waits many seconds on a peer that is silent, or is stopping
 	// too. It is left to that after stopTimeout: what it has acknowledged is on disk.
 	stopTimeout = 2 * time.Second
+	// etcd runs on while it tries to pass on the leadership, and ends the process if its folder goes meanwhile.
+	// So it is stopped without that after transferTimeout, before the folder is given up.
+	transferTimeout = time.Second
 )
 
 func init() {
@@ -234,6 +237,7 @@ func (m *Member) Close() {
 			m.maintaining.Lock() // waits for the calls under way
 			m.closing = true
 			m.maintaining.Unlock()
+			defer time.AfterFunc(transferTimeout, server.Server.HardStop).Stop()
 			server.Close()
 		}()
 		tasks.AwaitAtMost(context.Background(), closed, stopTimeout)
