@@ -3,6 +3,7 @@ package drill
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"fmt"
 	"maps"
 	"net/http"
@@ -128,7 +129,31 @@ func (ns *namespace) readPolicies(ctx context.Context) map[string]map[string]str
 			}
 		}
 	}
+	dropUnsetNewKeys(policies[whole])
 	return policies
+}
+
+// dropUnsetNewKeys rewrites each region's JSON object without the keys that it leaves unset and another region lacks.
+// During an upgrade, the newer release shows policies that the older does not know.
+func dropUnsetNewKeys(texts map[string]string) {
+	objects, shownBy := map[string]map[string]json.RawMessage{}, map[string]int{}
+	for region, text := range texts {
+		var object map[string]json.RawMessage
+		if json.Unmarshal([]byte(text), &object) != nil {
+			return // the texts are compared as they are
+		}
+		objects[region] = object
+		for key := range object {
+			shownBy[key]++
+		}
+	}
+	for region, object := range objects {
+		maps.DeleteFunc(object, func(key string, value json.RawMessage) bool {
+			return shownBy[key] < len(objects) && slices.Contains([]string{"null", "false", "{}", "[]"}, string(value))
+		})
+		text, _ := json.Marshal(object) // it has just been JSON
+		texts[region] = string(text)
+	}
 }
 
 // awaitAgreement ends a round of changes: whatever is set after it must win over all that came before.
