@@ -29,6 +29,8 @@ func brokerTestsSuite() suite {
 	s.slow, s.testsPerShard, s.patience = true, 45, 20*time.Minute
 	s.racy = map[string]string{
 		"PerMessageUnAcknowledgedRedeliveryTest.testSharedAckedPartitionedTopic": "its sleeps must end between two ticks of the client's ack timeout",
+		"ZeroQueueSizeTest.testPauseAndResumeNoReconnection":                     "it sends before it sets the flag that its listener clears, so a quick delivery is missed",
+		"NegativeAcksTest.testNegativeAcksWithBackoff":                           "it counts on whole rounds of redeliveries, and the client's timer can fire in the middle of one",
 	}
 	list := s.prepare
 	s.prepare = func(ctx context.Context, w *workshop) (plan, error) {
